@@ -1,0 +1,4 @@
+from hf_sentinel.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="hf-sentinel")

@@ -1,0 +1,187 @@
+"""A hollow model from a Hub name or a folder, without its weights. This runs in the probe process."""
+
+import inspect
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from accelerate import init_empty_weights
+from huggingface_hub import constants
+from msgspec.structs import replace
+from transformers.utils import cached_file
+
+from hf_sentinel.contract import declared, tasks
+from hf_sentinel.contract.limits import Contract
+from hf_sentinel.contract.measuring import measure
+from hf_sentinel.contract.named import Request
+from hf_sentinel.contract.vocabulary import serialised, special_tokens
+from hf_sentinel.messages import InputError, first_line, listed
+from hf_sentinel.probe.hollow import hollow_like
+from hf_sentinel.probe.subject import Subject, fill_weights
+
+_FILES = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json", "added_tokens.json")
+
+
+class CheckpointProbe:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._trust = {"trust_remote_code": request.trust_remote_code}
+
+    def measure(self, samples: Sequence[Mapping[str, Any]]) -> tuple[Contract, str | None, list[Path]]:
+        """The contract, the serialised tokenizer, and the files whose change would outdate them."""
+        request = self._request
+        adapter = self._adapter()
+        base = adapter["base_model_name_or_path"] if adapter else request.model
+        contract = self._contract(base, adapter, samples) if base else Contract()
+        tokenizer = self._tokenizer([request.tokenizer] if request.tokenizer else [request.model, base])
+        if tokenizer is not None:
+            contract.tokens = special_tokens(tokenizer)
+        files = [path for name in {request.model, request.tokenizer, base} if name for path in _sources(name)]
+        return contract, serialised(tokenizer) if tokenizer is not None else None, files
+
+    def _contract(self, base: str, adapter: dict[str, Any] | None, samples: Sequence[Mapping[str, Any]]) -> Contract:
+        request = self._request
+        config = self._load(transformers.AutoConfig, "model", base)
+        task = request.task or self._guess_task(config)
+        labels = request.columns.get("labels")
+        classes = labels.classes if labels else None
+        own_head = self._has_head(config, task) and classes in (None, config.num_labels)
+        if task in tasks.PREDICT_CLASSES:
+            config.num_labels = max(request.num_labels or (config.num_labels if own_head else classes or 2), 2)
+        elif task == "regression":
+            config.num_labels = 1
+        elif task == "multi-label-classification" and samples:
+            config.num_labels, config.problem_type = np.shape(samples[0]["labels"])[-1], "multi_label_classification"
+        config.use_cache = False
+        model = self._build(config, task, adapter)
+        taken = inspect.signature(declared.core(model).forward).parameters
+        batches = [{name: value for name, value in sample.items() if name in taken} for sample in samples]
+        contract = measure(Subject(model), batches)
+        contract.model, contract.task, contract.own_code = request.model, task, False
+        contract.rejects = tuple(quirk for quirk in contract.rejects if quirk != "several-rows")  # Scripts set a pad id.
+        if not request.task:
+            contract.notes += (f"the task was inferred as {task} from the columns and the model; --task overrides it",)
+        if (found := contract.ranges.get("labels")) and not request.num_labels:
+            if task in tasks.PREDICT_CLASSES and not own_head:
+                source = f"the dataset's ClassLabel has {classes} names" if classes else "the checkpoint has no such head"
+                contract.ranges["labels"] = replace(found, high=classes, source=f"{source} (a guess)", certain=False)
+            elif config.architectures and not self._has_head(config, task):
+                contract.ranges["labels"] = replace(found, source="a new head for this task (a guess)", certain=False)
+        if adapter and (found := contract.ranges.get("input_ids")):
+            self._doubt_resized_tables(contract, found.high)
+        return contract
+
+    def _doubt_resized_tables(self, contract: Contract, rows: int | None) -> None:
+        """An adapter saved with a larger tokenizer was trained on a resized base, which its config does not record."""
+        tokenizer = self._tokenizer([self._request.model])
+        if tokenizer is not None and rows and len(tokenizer) > rows:
+            source = "the adapter's tokenizer, if the base model is resized to it (a guess)"
+            for name, found in contract.ranges.items():
+                if found.high == rows:
+                    contract.ranges[name] = replace(found, high=len(tokenizer), source=source, certain=False)
+
+    def _guess_task(self, config: Any) -> str:
+        fitting = tasks.candidates(self._request.columns)
+        if fitting == ["regression"] and self._has_head(config, "regression") and config.num_labels > 1:
+            return "sequence-classification"
+        if fitting == ["sequence-classification"] and self._has_head(config, "regression") and config.num_labels == 1:
+            return "regression"
+        possible = [task for task in fitting if self._model_class(config, task)]
+        if "masked-lm" in possible and not getattr(config, "is_decoder", False) and "seq2seq" not in possible:
+            possible.insert(0, "masked-lm")  # BERT can be built as a decoder, but seldom is.
+        if not possible:
+            raise InputError(
+                f"the model {self._request.model!r} ({config.model_type}) has no head for these columns, which look "
+                f"like {listed(fitting, 3)}. Check the model's name, or give --task."
+            )
+        return next((task for task in possible if self._has_head(config, task)), possible[0])
+
+    def _model_class(self, config: Any, task: str) -> str | None:
+        auto = f"AutoModelFor{tasks.AUTO_CLASSES[task]}"
+        if remote := (getattr(config, "auto_map", None) or {}).get(auto) if self._request.trust_remote_code else None:
+            return remote.rpartition(".")[2]
+        name = getattr(transformers, auto)._model_mapping._model_mapping.get(config.model_type)
+        return name[0] if isinstance(name, tuple) else name
+
+    def _has_head(self, config: Any, task: str) -> bool:
+        return self._model_class(config, task) in (config.architectures or ())
+
+    def _build(self, config: Any, task: str, adapter: dict[str, Any] | None) -> torch.nn.Module:
+        if not self._model_class(config, task):
+            raise InputError(f"the model {self._request.model!r} ({config.model_type}) has no {task} head. Check --task.")
+        auto = getattr(transformers, f"AutoModelFor{tasks.AUTO_CLASSES[task]}")
+        model = build_hollow(lambda: auto.from_config(config, **self._trust))
+        if not adapter or not adapter.get("num_virtual_tokens"):
+            return model  # Only adapters that add tokens move a limit.
+        try:
+            import peft
+        except ImportError:
+            raise InputError(f"{self._request.model!r} is a PEFT adapter; run `pip install peft`") from None
+        return peft.get_peft_model(model, peft.PeftConfig.from_pretrained(self._request.model))
+
+    def _adapter(self) -> dict[str, Any] | None:
+        with suppress(OSError, ValueError):
+            if self._request.model and (path := cached_file(self._request.model, "adapter_config.json")):
+                return json.loads(Path(path).read_text())
+        return None
+
+    def _tokenizer(self, names: list[str | None]) -> Any:
+        if self._request.tokenizer:
+            return self._load(transformers.AutoTokenizer, "tokenizer", self._request.tokenizer)
+        for name in filter(None, names):
+            # Given a bare config, transformers makes up an empty tokenizer.
+            with suppress(Exception):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(name, **self._trust)
+                if len(tokenizer) > len(tokenizer.all_special_ids) + 2:
+                    return tokenizer
+        return None
+
+    def _load(self, auto: Any, kind: str, name: str) -> Any:
+        try:
+            return auto.from_pretrained(name, **self._trust)
+        except Exception as error:
+            raise InputError(f"cannot load the {kind} {name!r}: {_why_not(name, error)}") from None
+
+
+def _why_not(name: str, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it needs its own code to be run. Pass --trust-remote-code if you trust it."
+    if os.path.isdir(name):
+        return first_line(str(error), 200) if Path(name, "config.json").exists() else "the folder has no config.json."
+    if not isinstance(error, OSError):
+        return first_line(str(error), 200)
+    if constants.HF_HUB_OFFLINE:
+        return "it is no folder, it is not in the Hub cache, and HF_HUB_OFFLINE is set."
+    return "it is no folder, and the Hub did not serve it. Check the name, your connection and your login."
+
+
+def _sources(name: str) -> list[Path]:
+    if os.path.isdir(name):
+        folder = Path(name).absolute()
+        return [*(folder / file for file in _FILES), *folder.glob("*.py")]
+    return [Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")]
+
+
+class _LargeOnMeta(torch.overrides.TorchFunctionMode):
+    """Constructors allocate a weight before they register it, which is too late for `init_empty_weights`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn) and args:
+            size = args[0] if isinstance(args[0], list | tuple) else args
+            if math.prod(size) > 1 << 24:
+                kwargs = {**kwargs, "device": "meta"}
+        return func(*args, **kwargs)
+
+
+def build_hollow(construct: Any) -> torch.nn.Module:
+    with init_empty_weights(include_buffers=False), _LargeOnMeta():
+        model = construct()
+    return fill_weights(model.float(), hollow_like)

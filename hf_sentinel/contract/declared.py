@@ -1,0 +1,152 @@
+"""What a model's class, config and tables say without running it: the start of a contract, and its fallback."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from hf_sentinel.contract import tasks
+from hf_sentinel.contract.limits import ALIGNED_COLUMNS, IGNORED, Contract, Ctc, Length, Range, Tokens
+from hf_sentinel.probe.capsule import unpatched, unwrapped
+
+_LIBRARIES = {"builtins", "abc", "torch", "transformers", "peft", "trl", "accelerate", "bitsandbytes", "timm", "hf_sentinel"}
+STEP_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs")
+
+
+def core(model: Any) -> Any:
+    """The transformers model inside PEFT, compile and parallel wrappers."""
+    model = unwrapped(model)
+    return unwrapped(model.get_base_model()) if hasattr(model, "get_base_model") else model
+
+
+def is_own(code: Any) -> bool:
+    return (getattr(code, "__module__", None) or "").split(".")[0] not in _LIBRARIES
+
+
+def own_code(model: nn.Module, trainer: Any, loss: Any) -> list[Any]:
+    """The classes and functions of a step that no library we know wrote."""
+    found = [loss, getattr(trainer, "compute_loss_func", None)]
+    if trainer is not None:
+        found += [unpatched(getattr(trainer, name, None)) for name in STEP_METHODS]
+    for module in model.modules():
+        found += [type(module), vars(module).get("forward"), *module._forward_pre_hooks.values()]
+    return list({id(code): code for code in found if code is not None and is_own(code)}.values())
+
+
+def config_numbers(model: Any) -> Iterator[tuple[str, int]]:
+    """Each integer in the config and its sub-configs, with its name."""
+    config = getattr(core(model), "config", None)
+    pending = [config.to_dict()] if config is not None and hasattr(config, "to_dict") else []
+    while pending:
+        for name, value in pending.pop(0).items():
+            if isinstance(value, dict):
+                pending.append(value)
+            elif type(value) is int:
+                yield str(name), value
+
+
+def task_of(model: Any) -> str | None:
+    from transformers.models.auto import modeling_auto
+
+    model = core(model)
+    config = getattr(model, "config", None)
+    names = [base.__name__ for base in type(model).__mro__ if not is_own(base)]
+    for task, auto in tasks.AUTO_CLASSES.items():
+        mapping = getattr(modeling_auto, f"AutoModelFor{auto}")._model_mapping._model_mapping
+        listed = {name for value in mapping.values() for name in ([value] if isinstance(value, str) else value)}
+        if not any(name in listed or name.endswith(f"For{auto}") for name in names):
+            continue
+        if task in ("causal-lm", "masked-lm") and getattr(config, "is_encoder_decoder", False):
+            continue
+        if task in tasks.ONE_CLASS_PER_ROW:
+            problem = getattr(config, "problem_type", None)
+            if problem == "regression" or getattr(config, "num_labels", None) == 1:
+                return "regression"
+            if problem == "multi_label_classification":
+                return "multi-label-classification"
+        return task
+    return None
+
+
+def outline(model: nn.Module, trainer: Any = None, loss: Any = None) -> Contract:
+    """The facts that need no measuring."""
+    config = getattr(core(model), "config", None)
+    numbers = dict(reversed(list(config_numbers(model))))
+    task = task_of(model)
+    contract = Contract(
+        model=type(core(model)).__name__,
+        task=task,
+        own_code=bool(own_code(model, trainer, loss)),
+        image_token=numbers.get("image_token_id", numbers.get("image_token_index")),
+        decoder_start=numbers.get("decoder_start_token_id") if task in tasks.SEPARATE_LABELS else None,
+        tokens=Tokens(pad=numbers.get("pad_token_id"), eos=numbers.get("eos_token_id"), bos=numbers.get("bos_token_id")),
+    )
+    if task == "ctc" and config is not None and hasattr(config, "conv_stride") and "sew" not in config.model_type:
+        contract.ctc = Ctc(
+            kernels=tuple(config.conv_kernel),
+            strides=tuple(config.conv_stride),
+            blank=config.pad_token_id,
+            zero_infinity=bool(config.ctc_zero_infinity),
+        )
+    return contract
+
+
+def table_name(model: nn.Module, rows: int, column: str) -> str | None:
+    """The table that a measured limit comes from, where one has that size."""
+    head = column == "labels"
+    modules = list(core(model).named_modules())
+    for name, module in reversed(modules) if head else modules:
+        if getattr(module, "out_features" if head else "num_embeddings", None) == rows:
+            return f"{name} has {rows:,} {'outputs' if head else 'rows'}"
+    return None
+
+
+def head_range(model: nn.Module, contract: Contract) -> Range | None:
+    """The labels that the output layer has room for."""
+    inner = core(model)
+    if contract.task in tasks.PREDICT_CLASSES:
+        size = inner.config.num_labels
+    elif contract.predicts_tokens:
+        size = _rows(inner, "get_output_embeddings") or getattr(inner.config, "vocab_size", None)
+    else:
+        return None
+    prompted = any(getattr(c, "is_prompt_learning", False) for c in getattr(model, "peft_config", {}).values())
+    ignored = getattr(inner.config, "semantic_loss_ignore_index", IGNORED)
+    return size and Range(
+        high=size,
+        allowed=(ignored,),
+        skips_first=contract.task in ("causal-lm", "image-text-to-text") and not prompted,
+        source=f"{table_name(model, size, 'labels') or f'the head has {size:,} outputs'} (from its size)",
+        certain=not contract.own_code,
+    )
+
+
+def from_tables(model: nn.Module, contract: Contract, reason: str) -> Contract:
+    """For a model that will not run hollow: its tables are certain, its config is a guess."""
+    inner = core(model)
+    numbers = dict(reversed(list(config_numbers(model))))
+    if size := _rows(inner, "get_input_embeddings"):
+        special = tuple(sorted({v for name, v in numbers.items() if name.endswith(("_id", "_index")) and not 0 <= v < size}))
+        source = f"the input table has {size:,} rows (from its size)"
+        contract.ranges["input_ids"] = Range(high=size, allowed=special, source=source, certain=not contract.own_code)
+    if labels := head_range(model, contract):
+        contract.ranges["labels"] = labels
+    guesses = {"input_ids": ("max_position_embeddings", "n_positions"), "labels": ("max_target_positions",)}
+    for column, names in guesses.items():
+        for name in names:
+            if numbers.get(name, 0) > 0:
+                source = f"the config's {name} (a guess)"
+                contract.lengths[column] = Length(limit=numbers[name], source=source, certain=False)
+    if contract.task in ("causal-lm", "masked-lm", "token-classification") and not contract.own_code:
+        contract.aligned = (*ALIGNED_COLUMNS, "labels")
+    contract.notes += (f"the model did not run without weights ({reason}); limits come from its tables and config",)
+    return contract
+
+
+def _rows(model: Any, getter: str) -> int | None:
+    try:
+        table = getattr(model, getter)()
+    except (AttributeError, NotImplementedError):
+        return None
+    table = getattr(table, "original_module", getattr(table, "base_layer", table))
+    return getattr(table, "num_embeddings" if "input" in getter else "out_features", None)

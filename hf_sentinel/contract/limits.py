@@ -1,0 +1,102 @@
+"""The contract as plain data. Every limit says where it came from, and only a certain one makes an error."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from hf_sentinel.contract import tasks
+
+IGNORED = -100
+TOKEN_COLUMNS = ("input_ids", "decoder_input_ids")
+ALIGNED_COLUMNS = ("attention_mask", "token_type_ids", "position_ids", "bbox")
+"""These have one entry per input token in every model."""
+FEATURE_COLUMNS = ("input_features", "input_values", "pixel_values")
+SPAN_COLUMNS = ("start_positions", "end_positions")
+KNOWN_COLUMNS = (
+    *TOKEN_COLUMNS, *ALIGNED_COLUMNS, *FEATURE_COLUMNS, *SPAN_COLUMNS, "labels", "decoder_attention_mask", "seq_lengths",
+)  # fmt: skip
+
+
+class Range(Struct, frozen=True, kw_only=True):
+    """Values from `low` to `high - 1`, and those in `allowed`. None is unbounded."""
+
+    low: int | None = 0
+    high: int | None
+    allowed: tuple[int, ...] = ()
+    skips_first: bool = False
+    """A causal loss never reads the first label."""
+    source: str
+    certain: bool = True
+
+    def __str__(self) -> str:
+        if self.high is None:
+            span = f"{self.low} and above"
+        else:
+            span = f"up to {self.high - 1:,}" if self.low is None else f"{self.low} to {self.high - 1:,}"
+        return span + "".join(f", or {value}" for value in self.allowed)
+
+
+class Length(Struct, frozen=True, kw_only=True):
+    limit: int | None
+    """None when no limit was found; `source` then says how far the search went."""
+    counts: Literal["all", "unpadded", "attended"] = "all"
+    """RoBERTa numbers only the ids other than `pad`, and OPT only the attended ones."""
+    pad: int | None = None
+    padded_limit: int | None = None
+    lifted_by_positions: bool = False
+    """Given `position_ids`, only their values count."""
+    source: str
+    certain: bool = True
+
+
+class Ctc(Struct, frozen=True, kw_only=True):
+    kernels: tuple[int, ...]
+    strides: tuple[int, ...]
+    blank: int | None
+    zero_infinity: bool
+
+
+class Tokens(Struct, frozen=True, kw_only=True):
+    """What the tokenizer, or failing that the config, says of its special ids."""
+
+    pad: int | None = None
+    eos: int | None = None
+    bos: int | None = None
+    unknown: int | None = None
+    size: int | None = None
+    first_added: int | None = None
+    max_length: int | None = None
+
+
+class Contract(Struct, kw_only=True):
+    model: str | None = None
+    task: str | None = None
+    measured: bool = False
+    own_code: bool = False
+    """The model or loss is the user's own, so a probe has the last word on any error."""
+    ranges: dict[str, Range] = field(default_factory=dict)
+    lengths: dict[str, Length] = field(default_factory=dict)
+    shapes: dict[str, tuple[int | None, ...]] = field(default_factory=dict)
+    depths: dict[str, int] = field(default_factory=dict)
+    """The nesting of each column in a batch that the model took."""
+    integers: tuple[str, ...] = ()
+    """Columns that must not hold floats."""
+    aligned: tuple[str, ...] = ALIGNED_COLUMNS
+    rejects: tuple[Literal["inverted-box", "unsupervised-row", "several-rows"], ...] = ()
+    fewest_samples: dict[str, int] = field(default_factory=dict)
+    """The shortest audio, for "train" and "eval"."""
+    ctc: Ctc | None = None
+    image_token: int | None = None
+    tokens_per_image: int | None = None
+    decoder_start: int | None = None
+    leaks_packed_rows: bool = False
+    """Packed documents see each other even without a mask, because the cache is on."""
+    tokens: Tokens = Tokens()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.task in tasks.PREDICT_TOKENS
+
+    def describe(self) -> str:
+        return f"{self.model} ({self.task})" if self.task else str(self.model)

@@ -1,0 +1,117 @@
+"""The contract of a model object. The object is only read; everything that runs, runs in a child process."""
+
+import inspect
+import marshal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from hf_sentinel.contract import cache, declared
+from hf_sentinel.contract.limits import Contract
+from hf_sentinel.contract.vocabulary import special_tokens
+from hf_sentinel.messages import InputError, first_line
+from hf_sentinel.probe.capsule import Capsule, pack
+from hf_sentinel.probe.worker import ProbeDied, ProbeError, Worker
+from hf_sentinel.ragged import as_numpy
+
+_SECONDS = 180
+_PROBE = "hf_sentinel.contract.measuring:CapsuleProbe"
+
+
+class LiveModel:
+    def __init__(self, model: Any, *, trainer: Any = None, loss: Callable[..., Any] | None = None, tokenizer: Any = None,
+                 collators: dict[str, Any] | None = None) -> None:  # fmt: skip
+        self.model, self.trainer, self.loss, self.tokenizer = model, trainer, loss, tokenizer
+        self._collators = collators
+        self._capsule: Capsule | None = None
+
+    @property
+    def capsule(self) -> Capsule:
+        if self._capsule is None:
+            self._capsule = pack(self.model, trainer=self.trainer, loss=self.loss, collators=self._collators)
+        return self._capsule
+
+    def contract(self, samples: Sequence[Mapping[str, Any]]) -> Contract:
+        """`samples` are collated batches. They show the columns; their values need not be valid."""
+        samples = [portable(sample) for sample in samples]
+        name = self._key(samples)
+        entry = cache.load(name)
+        contract = entry.contract if entry else self._measure(samples)
+        if contract.measured and not entry:
+            cache.store(name, cache.Entry(contract=contract))
+        config = getattr(declared.core(self.model), "config", None)
+        flash = "flash" in str(getattr(config, "_attn_implementation", ""))
+        # TRL turns the cache off in its own loss.
+        by_trl = any(base.__module__.startswith("trl.") for base in type(self.trainer).__mro__)
+        contract.leaks_packed_rows = bool(getattr(config, "use_cache", False)) and not flash and not by_trl
+        return replace(contract, tokens=special_tokens(self.tokenizer)) if self.tokenizer is not None else contract
+
+    def fails(self, batch: Any, training: bool) -> bool:
+        """Whether the hollow model provably rejects this batch."""
+        try:
+            with Worker(_PROBE, self.capsule) as worker:
+                return worker.call("fails", portable(batch), training, timeout=_SECONDS)
+        except ProbeDied as death:
+            return death.failure.kind == "signal"
+        except (ProbeError, InputError):
+            return False
+
+    def _measure(self, samples: Sequence[Mapping[str, Any]]) -> Contract:
+        reason = self.capsule.obstacle or "no batch to try it with"
+        if samples and not self.capsule.obstacle:
+            try:
+                with Worker(_PROBE, self.capsule) as worker:
+                    return worker.call("measure", samples, timeout=_SECONDS)
+            except (ProbeDied, ProbeError, InputError) as error:
+                reason = first_line(str(error), 160)
+        return declared.from_tables(self.model, declared.outline(self.model, self.trainer, self.loss), reason)
+
+    def _key(self, samples: Sequence[Mapping[str, Any]]) -> str:
+        model, trainer = self.model, self.trainer
+        config = getattr(declared.core(model), "config", None)
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        own = declared.own_code(model, trainer, self.loss)
+        return cache.key(
+            list(dict.fromkeys(type(module).__qualname__ for module in model.modules())),
+            [(name, tuple(getattr(tensor, "ds_shape", tensor.shape))) for name, tensor in tensors],
+            config.to_json_string(use_diff=False) if config is not None and hasattr(config, "to_json_string") else None,
+            [_settings(adapter) for adapter in getattr(model, "peft_config", {}).values()],
+            type(trainer).__qualname__,
+            [getattr(getattr(trainer, "args", None), name, None) for name in ("label_smoothing_factor", "loss_type")],
+            [_source(code) for code in own],
+            [_settings(holder) for holder in model.modules()] if own else None,
+            [(name, _layout(value)) for sample in samples[:1] for name, value in sorted(sample.items())],
+        )
+
+
+def portable(value: Any) -> Any:
+    """A batch with numpy arrays for its tensors and plain containers around them."""
+    if isinstance(value, Mapping):
+        return {key: portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [portable(item) for item in value]
+    return as_numpy(value) if hasattr(value, "detach") else value
+
+
+def _layout(value: Any) -> Any:
+    return (value.ndim, value.dtype.name) if isinstance(value, np.ndarray) else type(value).__name__
+
+
+def _settings(holder: Any) -> list[tuple[str, Any]]:
+    return [(k, v) for k, v in vars(holder).items() if isinstance(v, int | float | str) and k != "training"]
+
+
+def _source(code: Any) -> list[Any]:
+    """The bytecode of a function or class, and the constants around it, since the user edits them between runs."""
+    if not inspect.isroutine(code):
+        owner = code if isinstance(code, type) else type(code)
+        members = [value for base in owner.__mro__ if declared.is_own(base) for value in vars(base).values()]
+        return [_source(member) for member in members if inspect.isfunction(member)]
+    function = getattr(code, "__func__", code)
+    if not inspect.isfunction(function):
+        return [function.__qualname__]
+    around = [*map(function.__globals__.get, function.__code__.co_names), *inspect.getclosurevars(function).nonlocals.values()]
+    # Version 2 has no back-references, which vary with reference counts.
+    return [marshal.dumps(function.__code__, 2), [value for value in around if isinstance(value, int | float | str)]]

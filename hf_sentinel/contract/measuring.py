@@ -1,0 +1,70 @@
+"""A whole contract from a hollow model. This runs in the probe process."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hf_sentinel.contract import declared, features
+from hf_sentinel.contract.baseline import Baselines, Batch, is_array
+from hf_sentinel.contract.lengths import measure_aligned, measure_lengths
+from hf_sentinel.contract.limits import IGNORED, Contract
+from hf_sentinel.contract.ranges import measure_ranges
+from hf_sentinel.messages import first_line
+from hf_sentinel.probe.capsule import Capsule
+from hf_sentinel.probe.subject import Subject
+
+
+def measure(subject: Subject, samples: Sequence[Mapping[str, Any]]) -> Contract:
+    contract = declared.outline(subject.model, subject.trainer, subject.loss)
+    baselines = Baselines(subject, contract)
+    base = baselines.find(samples)
+    if base is None:
+        return declared.from_tables(subject.model, contract, first_line(baselines.obstacle, 160))
+    labels = base.get("labels")
+    if contract.task == "sequence-classification" and is_array(labels, "f") and np.ndim(labels) > 1:
+        contract.task = "multi-label-classification"
+    contract.measured = True
+    contract.depths = {name: value.ndim - 1 for name, value in base.items() if is_array(value, "iufb")}
+    contract.ranges = measure_ranges(subject, base, contract)
+    contract.aligned = measure_aligned(subject, base, contract)
+    contract.lengths = measure_lengths(subject, base, contract)
+    contract.shapes = features.measure_shapes(subject, base, contract)
+    contract.fewest_samples = features.measure_fewest_samples(subject, base)
+    contract.tokens_per_image = features.measure_tokens_per_image(subject, base, contract)
+
+    def rejected(changes: Batch) -> bool:
+        return isinstance(subject.run_hollow(base | changes), Exception)
+
+    contract.integers = tuple(
+        name
+        for name in contract.ranges
+        if (name == "labels" and not contract.own_code) or rejected({name: base[name].astype(np.float32)})
+    )
+    contract.rejects = tuple(quirk for quirk, changes in _quirks(base, contract).items() if rejected(changes))
+    return contract
+
+
+def _quirks(base: Batch, contract: Contract) -> dict[Any, Batch]:
+    """Batches that most models take and a few do not."""
+    quirks = {}
+    if "bbox" in contract.ranges and base["bbox"].shape[-1] == 4:
+        quirks["inverted-box"] = {"bbox": np.zeros_like(base["bbox"]) + np.array([2, 2, 1, 1])}
+    if "labels" in contract.ranges and contract.task == "seq2seq":
+        quirks["unsupervised-row"] = {"labels": np.full_like(base["labels"], IGNORED)}
+    if contract.task in ("sequence-classification", "regression", "multi-label-classification"):
+        quirks["several-rows"] = {name: value.repeat(2, 0) for name, value in base.items() if is_array(value, "iufb")}
+    return quirks
+
+
+class CapsuleProbe:
+    """Hosted by a `Worker` for a model that the user holds."""
+
+    def __init__(self, capsule: Capsule) -> None:
+        self._subject = Subject.unpack(capsule)
+
+    def measure(self, samples: Sequence[Mapping[str, Any]]) -> Contract:
+        return measure(self._subject, samples)
+
+    def fails(self, batch: Any, training: bool) -> bool:
+        return isinstance(self._subject.run_hollow(batch, training=training), Exception)

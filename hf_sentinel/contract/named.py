@@ -1,0 +1,48 @@
+"""The contract of a model given by name or folder. From the cache it needs neither torch nor transformers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hf_sentinel.contract import cache, tasks
+from hf_sentinel.contract.limits import Contract
+from hf_sentinel.contract.vocabulary import Vocabulary
+from hf_sentinel.messages import InputError, log
+
+_SECONDS = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    model: str | None
+    tokenizer: str | None
+    task: str | None
+    num_labels: int | None
+    columns: dict[str, tasks.Column]
+    trust_remote_code: bool
+
+
+def named_contract(request: Request, samples: Sequence[Mapping[str, Any]]) -> tuple[Contract, Vocabulary | None]:
+    folders = [os.path.abspath(name) for name in (request.model, request.tokenizer) if name and os.path.isdir(name)]
+    name = cache.key(request, folders)
+    if entry := cache.load(name):
+        return entry.contract, Vocabulary.at(Path(entry.vocabulary)) if entry.vocabulary else None
+
+    from hf_sentinel.probe.worker import ProbeDied, ProbeError, Worker
+
+    log.info("measuring %s, once (no weights are fetched)", request.model or request.tokenizer)
+    try:
+        with Worker("hf_sentinel.contract.checkpoint:CheckpointProbe", request) as worker:
+            contract, vocabulary, files = worker.call("measure", samples, timeout=_SECONDS)
+    except (ProbeDied, ProbeError) as error:
+        raise InputError(
+            f"cannot measure the model {request.model!r}: {error}. "
+            "Give its limits instead, with --vocab-size, --max-length and --num-labels."
+        ) from None
+    path = cache.store_vocabulary(vocabulary) if vocabulary else None
+    if (path or not vocabulary) and (contract.measured or not request.model):
+        stamps = cache.stamps([*files, path])
+        cache.store(name, cache.Entry(contract=contract, files=stamps, vocabulary=path and str(path)))
+    return contract, Vocabulary(lambda: vocabulary) if vocabulary else None

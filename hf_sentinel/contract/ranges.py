@@ -1,0 +1,104 @@
+"""Measuring which values an integer column may hold."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from hf_sentinel.contract import declared
+from hf_sentinel.contract.baseline import Batch, is_array, resized, token_columns
+from hf_sentinel.contract.edges import first_failing
+from hf_sentinel.contract.limits import IGNORED, KNOWN_COLUMNS, SPAN_COLUMNS, Contract, Range
+from hf_sentinel.failure import Failure
+from hf_sentinel.probe.subject import Subject
+
+_FAR = 1 << 24
+_USUAL_EXEMPTIONS = (IGNORED, -200, -1, 255)
+# These describe the batch itself, so no fixed table bounds them.
+_STRUCTURAL = ("mask", "length", "size", "grid", "seq_", "shape")
+
+
+def measure_ranges(subject: Subject, base: Batch, contract: Contract) -> dict[str, Range]:
+    ranges = {}
+    for column, value in base.items():
+        unbounded = column in SPAN_COLUMNS or (column == "labels" and contract.task == "multiple-choice")
+        if not is_array(value, "iu") or not value.size or unbounded or any(word in column for word in _STRUCTURAL):
+            continue
+        found = _Column(subject, base, column).measure(contract)
+        if column == "labels" and not contract.own_code:
+            found = _with_hidden_bounds(found, declared.head_range(subject.model, contract))
+        if found:
+            ranges[column] = found
+    return ranges
+
+
+def _with_hidden_bounds(found: Range | None, head: Range | None) -> Range | None:
+    """A stock loss may clamp or skip a label that it has no class for. That still corrupts training."""
+    if not head or (found and found.low is not None and found.high is not None):
+        return found
+    return replace(head, high=found.high, source=found.source) if found and found.high is not None else head
+
+
+class _Column:
+    def __init__(self, subject: Subject, base: Batch, name: str) -> None:
+        self._subject, self._base, self._name = subject, base, name
+        self._hints: set[int] = set()
+
+    def measure(self, contract: Contract) -> Range | None:
+        numbers = list(declared.config_numbers(self._subject.model))
+        start = int(self._base[self._name][self._spot(self._base)].max())
+        high = low = None
+        if self._fails(_FAR):
+            hints = self._hints or {value for name, value in numbers if "vocab" in name}
+            high = first_failing(self._fails, max(start, 0), _FAR, hints)
+            if (contract.own_code or self._name not in KNOWN_COLUMNS) and not self._is_fixed(high):
+                return None
+        if self._fails(-_FAR):
+            low = 0 if self._fails(-1) else 1 - first_failing(lambda v: self._fails(-v), 1, _FAR, [2, (high or 0) + 1])
+        if high is None and low is None:
+            return None
+        special = {value for name, value in numbers if name.endswith(("_id", "_index"))} | {*_USUAL_EXEMPTIONS}
+        beyond = [v for v in special if (low is not None and v < low) or (high is not None and v >= high)]
+        table = high and declared.table_name(self._subject.model, high, self._name)
+        return Range(
+            low=low,
+            high=high,
+            allowed=tuple(sorted(value for value in beyond if not self._fails(value))),
+            skips_first=self._name == "labels" and self._base[self._name].ndim == 2 and not self._fails(_FAR, first=True),
+            source=f"{table} (measured)" if table else "measured",
+        )
+
+    def _is_fixed(self, high: int) -> bool:
+        """A column may index the batch itself (a span, a choice), and then its limit moves with the batch."""
+        base = self._base
+        arrays = [name for name, value in base.items() if is_array(value)]
+        for name in arrays:
+            for axis, size in enumerate(base[name].shape):
+                if size == high:
+                    members = [other for other in arrays if base[other].shape[axis : axis + 1] == (size,)]
+                    if self._subject.run_hollow(self._with(resized(base, members, size + 1, axis), high)) is None:
+                        return False
+        if "input_ids" in base and base["input_ids"].ndim > 1:
+            wider = resized(base, token_columns(base, "input_ids"), base["input_ids"].shape[-1] + 4)
+            return self._subject.run_hollow(self._with(wider, high)) is not None
+        return True
+
+    def _spot(self, batch: Batch, first: bool = False) -> tuple[slice | int, ...]:
+        """One entry of the first row, or one whole box. The first and last tokens are special to many models."""
+        shape = batch[self._name].shape
+        if len(shape) == 1:
+            return (slice(0, 1),)
+        inner = [0 if first else max(size - 2, 0) for size in shape[1:]]
+        return (slice(0, 1), *(inner[:-1] if self._name == "bbox" else inner))
+
+    def _with(self, batch: Batch, value: int, first: bool = False) -> Batch:
+        array = batch[self._name].astype(np.int64)
+        array[self._spot(batch, first)] = value
+        return batch | {self._name: array}
+
+    def _fails(self, value: int, first: bool = False) -> bool:
+        """Only index errors count: an image placeholder fails too, but not because it is out of range."""
+        error = self._subject.run_hollow(self._with(self._base, value, first))
+        if not isinstance(error, Exception):
+            return False
+        if size := getattr(error.__cause__ or error, "size", None):
+            self._hints |= {size}
+        return Failure.of(error).kind == "index"

@@ -1,0 +1,62 @@
+"""Tasks: their model classes, and the guess from a dataset's columns."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+AUTO_CLASSES = {
+    "causal-lm": "CausalLM",
+    "masked-lm": "MaskedLM",
+    "seq2seq": "Seq2SeqLM",
+    "sequence-classification": "SequenceClassification",
+    "multi-label-classification": "SequenceClassification",
+    "regression": "SequenceClassification",
+    "token-classification": "TokenClassification",
+    "multiple-choice": "MultipleChoice",
+    "question-answering": "QuestionAnswering",
+    "speech-seq2seq": "SpeechSeq2Seq",
+    "ctc": "CTC",
+    "audio-classification": "AudioClassification",
+    "image-classification": "ImageClassification",
+    "semantic-segmentation": "SemanticSegmentation",
+    "image-text-to-text": "ImageTextToText",
+}
+ONE_CLASS_PER_ROW = ("sequence-classification", "audio-classification", "image-classification")
+PREDICT_CLASSES = (*ONE_CLASS_PER_ROW, "token-classification", "semantic-segmentation")
+GENERATE = ("causal-lm", "seq2seq", "speech-seq2seq", "image-text-to-text")
+PREDICT_TOKENS = (*GENERATE, "masked-lm", "ctc")
+SEPARATE_LABELS = ("seq2seq", "speech-seq2seq", "ctc")
+
+
+class Column(NamedTuple):
+    """What the first rows show of a column."""
+
+    depth: int
+    floats: bool = False
+    classes: int | None = None
+    """From a `ClassLabel` feature."""
+    tags: bool = False
+    """One small number per input token, and no copy of the input."""
+
+
+def candidates(columns: Mapping[str, Column]) -> list[str]:
+    """The tasks that these columns fit, the likeliest first. The model decides among them."""
+    labels, ids = columns.get("labels"), columns.get("input_ids")
+    per_row = labels is not None and labels.depth == 0
+    if "start_positions" in columns:
+        return ["question-answering"]
+    if "input_features" in columns or "input_values" in columns:
+        return ["audio-classification"] if per_row else ["speech-seq2seq", "ctc", "audio-classification"]
+    if "pixel_values" in columns and "bbox" not in columns:
+        if ids or (labels and labels.depth == 1 and not labels.floats):
+            return ["image-text-to-text"]
+        return ["semantic-segmentation"] if labels and labels.depth == 2 else ["image-classification"]
+    if labels and per_row:
+        if labels.floats:
+            return ["regression"]
+        return ["multiple-choice"] if ids and ids.depth == 2 else ["sequence-classification"]
+    if labels and labels.floats:
+        return ["multi-label-classification"]
+    if labels and (labels.classes or labels.tags):
+        return ["token-classification"]
+    language = ["seq2seq", "causal-lm", "masked-lm", "image-text-to-text", "speech-seq2seq"]
+    return [*language, "token-classification"] if labels else [*language, "sequence-classification"]

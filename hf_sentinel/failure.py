@@ -1,0 +1,106 @@
+"""What went wrong, as plain data that can be stored and compared across processes."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Literal
+
+from hf_sentinel.messages import first_line
+
+Kind = Literal[
+    "index", "shape", "non-finite", "memory", "signal", "hang",
+    "device",  # an assert or fault on the accelerator, whose text does not say which operation
+    "killed",  # the process ended and left no trace of why
+    "peer",  # this rank only noticed that another one had gone
+    "other",
+]  # fmt: skip
+
+# The first match wins. "triggered" matters: unrelated errors carry a hint about "device-side assertions".
+_PATTERNS: list[tuple[Kind, str]] = [
+    ("device", r"device-side assert triggered|cudaErrorAssert|hipErrorAssert|HSA_STATUS_ERROR_EXCEPTION"),
+    ("memory", r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|STATUS_ALLOC_FAILED|bad_alloc"),
+    ("device", r"illegal memory access|unspecified launch failure|CUBLAS_STATUS_|CUDNN_STATUS_"),
+    ("peer", r"Connection (closed|reset) by peer|gloo/transport|remote process exited|DistNetworkError"),
+    ("signal", r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"),
+    ("non-finite", r"\b(nan|NaN|inf|non-finite)\b|FloatingPointError"),
+    ("index", r"IndexError|out of (bounds|range)|Class values must be|Label values must be"),
+    ("shape", r"size|shape|length|dimension|channels|do not match"),
+]
+_ASSERT_LINE = re.compile(r"[Aa]ssertion `(.{1,400}?)[`'] failed")
+_ASSERT_MEANINGS = {
+    "srcSelectDimSize": "an embedding lookup: a token id, position or token type is beyond its table",
+    "vectorized gather": "an embedding lookup or gather: a token id or position is beyond its table",
+    "n_classes": "the loss: a label is negative or not below the number of classes",
+    "idx_dim": "a gather or scatter: an overlong input, or -100 used as an index",
+    "numRows": "an embedding bag: an id is beyond its table",
+    "totalElements": "a masked scatter: more image placeholders than image features",
+    "_val >= zero": "binary cross-entropy: a value is outside 0..1",
+    "probability tensor": "sampling from NaN logits: a numeric fault, seldom a row",
+    "index out of bounds": "indexing: a position or id is beyond a table, or a GPU-to-GPU copy is corrupt",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    kind: Kind
+    type: str
+    """The exception's class, or the signal's name."""
+    message: str = ""
+    site: str = ""
+    """The innermost line outside torch and this package: it stands for the module and operator."""
+    stack: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """Reads text and line numbers only, since printing a local could touch a dead device."""
+        kinds = [kind_of(f"{type(link).__name__}: {link}") for link in _chain(error)]
+        frames = traceback.extract_tb(error.__traceback__)
+        foreign = [f for f in frames if not {"torch", "hf_sentinel"} & set(PurePath(f.filename).parts[-5:-1])]
+        return cls(
+            kind="device" if "device" in kinds else kinds[0],
+            type=type(error).__name__,
+            message=first_line(str(error)),
+            site=f"{PurePath(foreign[-1].filename).name}:{foreign[-1].lineno} in {foreign[-1].name}" if foreign else "",
+            stack="".join(traceback.format_list(frames[-12:])),
+        )
+
+    @property
+    def signature(self) -> tuple[str, str, str]:
+        """Probes within one bisect count as failing only if this is equal."""
+        return self.kind, self.type, self.site
+
+    def explains(self, crash: "Failure") -> bool:
+        """Whether this failure of a replay could be the crash, seen on another device."""
+        if crash.kind == "device":
+            return self.kind not in ("memory", "hang", "killed")
+        if crash.kind == "signal":  # A watchdog turns an assert into SIGABRT, and an unchecked index segfaults.
+            return self.kind in ("signal", "index", "device")
+        if crash.kind == "killed":
+            return self.kind in ("killed", "signal")
+        return self.kind == crash.kind and (self.kind != "other" or self.type == crash.type)
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def kind_of(text: str) -> Kind:
+    return next((kind for kind, pattern in _PATTERNS if re.search(pattern, text)), "other")
+
+
+def device_assert(line: str) -> str | None:
+    """What a kernel's assert line on stderr means, or None for any other line."""
+    match = _ASSERT_LINE.search(line) if "thread: [" in line or "Device-side" in line else None
+    if not match:
+        return None
+    meaning = next((f" in {text}" for key, text in _ASSERT_MEANINGS.items() if key in match[1]), "")
+    return f"device assert `{first_line(match[1])}`{meaning}"
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__

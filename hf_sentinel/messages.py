@@ -1,0 +1,90 @@
+"""How the package talks: the logger, the error for bad input, and small pieces of wording."""
+
+import logging
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """The job cannot be done with this input. The message names the cause and the next step."""
+
+
+class _StderrHandler(logging.Handler):
+    """Looks stderr up on each message, since notebooks replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(f"hf-sentinel: {record.getMessage()}", file=sys.stderr, flush=True)
+            if record.exc_info:
+                print(logging.Formatter().formatException(record.exc_info), file=sys.stderr)
+        except (OSError, ValueError):
+            pass  # A closed or full stderr must not end a training run.
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        # An application that has set up logging for the console gets each message once, its own way.
+        return not any(type(handler) is logging.StreamHandler for handler in logging.root.handlers)
+
+
+log = logging.getLogger("hf_sentinel")
+log.addHandler(_StderrHandler())
+log.setLevel(logging.getLevelNamesMapping().get(os.environ.get("HF_SENTINEL_VERBOSITY", "").upper(), logging.INFO))
+
+
+def warn_of_fault(consequence: str, error: BaseException) -> None:
+    log.warning("%s (%s)", consequence, one_line(error), exc_info=error if log.isEnabledFor(logging.DEBUG) else None)
+
+
+@contextmanager
+def survived(consequence: str) -> Iterator[None]:
+    """Turn a fault of our own into one warning, so that the user's run goes on."""
+    try:
+        yield
+    except Exception as error:
+        warn_of_fault(consequence, error)
+
+
+def one_line(error: BaseException) -> str:
+    text = first_line(str(error))
+    return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def first_line(text: str, limit: int = 400) -> str:
+    line = next(iter(text.strip().splitlines()), "")
+    return printable(line if len(line) <= limit else line[:limit] + "…")
+
+
+def printable(text: str) -> str:
+    """Spell out control and direction characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char.encode("unicode_escape").decode() if unicodedata.category(char) in _OBEYED and char not in _JOINERS else char
+        for char in text
+    )
+
+
+_OBEYED = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+_JOINERS = "\u200c\u200d"  # Persian, Indic scripts and emoji need these.
+
+
+def counted(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith(("ch", "ss")) else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def listed(items: Iterable[object], most: int = 10) -> str:
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (", …" if len(words) > most else "")
+
+
+def unknown(kind: str, given: str, choices: Iterable[str]) -> InputError:
+    """The error for a mistyped name, with the nearest right one."""
+    import difflib
+
+    names = sorted(choices)
+    close = difflib.get_close_matches(given, names, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {listed(names, 20)}."
+    return InputError(f"unknown {kind} {given!r}. {hint}")

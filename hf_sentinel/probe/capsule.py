@@ -1,0 +1,201 @@
+"""The capsule: a model without its weights, with its collators and loss, packed for another process."""
+
+import copyreg
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+
+from hf_sentinel.messages import one_line
+
+_LARGEST_PART = 256 << 20
+_LARGEST_KEPT_TENSOR = 16 << 20
+# What a Trainer holds that a step does not need, or that belongs to the user's process.
+_TRAINER_LEFT_BEHIND = {
+    "accelerator", "args", "callback_handler", "compute_metrics", "data_collator", "deepspeed", "eval_dataset",
+    "gather_function", "lr_scheduler", "model", "model_init", "model_wrapped", "neftune_hook_handle", "optimizer",
+    "train_dataset", "_eval_dataloaders", "_memory_tracker", "_tr_loss", "_trial",
+}  # fmt: skip
+_ARGS_LEFT_BEHIND = ("distributed_state", "deepspeed", "fsdp", "parallelism_config", "setup_devices", "token")
+
+
+@dataclass(kw_only=True)
+class Capsule:
+    """Parts are pickled one by one, so that a lock or socket spoils only the part that holds it."""
+
+    parts: dict[str, bytes] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+    precision: str = "no"
+    path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
+    folder: str = field(default_factory=os.getcwd)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why a step cannot be replayed at all."""
+        for part in ("model", "loss", "trainer", "trainer.compute_loss_func", "trainer.compute_loss"):
+            if part in self.problems:
+                return f"the {part} cannot be pickled ({self.problems[part]})"
+        return None
+
+    def add(self, name: str, value: Any, shared: dict[str, Any]) -> None:
+        buffer = _CappedBuffer()
+        try:
+            _Packer(buffer, shared).dump(value)
+            self.parts[name] = buffer.getvalue()
+        except Exception as error:
+            self.problems[name] = one_line(error)
+
+    def load(self, name: str, shared: dict[str, Any]) -> Any:
+        return _Unpacker(io.BytesIO(self.parts[name]), shared).load()
+
+
+def pack(
+    model: nn.Module,
+    *,
+    trainer: Any = None,
+    loss: Callable[..., Any] | None = None,
+    collators: dict[str, Any] | None = None,
+) -> Capsule:
+    capsule = Capsule()
+    capsule.add("model", model, {"trainer": trainer})
+    shared = {"model": model, "trainer": trainer}
+    if (tokenizer := getattr(trainer, "processing_class", None)) is not None:
+        capsule.add("tokenizer", tokenizer, shared)
+        shared["tokenizer"] = tokenizer
+    for split, collator in (collators or {}).items():
+        capsule.add(f"collator.{split}", collator, shared)
+    if loss is not None:
+        capsule.add("loss", loss, shared)
+    if trainer is not None:
+        capsule.precision = trainer.accelerator.mixed_precision
+        capsule.add("trainer", (type(trainer), type(trainer.args)), shared)
+        for name, value in vars(trainer.args).items():
+            if not any(name.endswith(word) or name.startswith(word) for word in _ARGS_LEFT_BEHIND):
+                capsule.add(f"args.{name}", value, shared)
+        shared["args"] = trainer.args
+        for name, value in vars(trainer).items():
+            if name not in _TRAINER_LEFT_BEHIND:
+                capsule.add(f"trainer.{name}", unpatched(value), shared)
+    return capsule
+
+
+def unpatched(value: Any) -> Any:
+    return getattr(value, "sentinel_original", value)
+
+
+class _CappedBuffer(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _LARGEST_PART:
+            raise pickle.PicklingError(f"it is larger than {_LARGEST_PART >> 20} MB")
+        return super().write(data)
+
+
+class _Packer(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, shared: dict[str, Any]) -> None:
+        super().__init__(file)
+        self._shared = {id(value): name for name, value in shared.items() if value is not None}
+        self._left_behind: tuple[type, ...] = (torch.optim.Optimizer, torch.utils.data.DataLoader)
+        if datasets := sys.modules.get("datasets"):
+            self._left_behind += (datasets.Dataset, datasets.DatasetDict, datasets.IterableDataset)
+        self._accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", ())
+
+    def reducer_override(self, obj: Any) -> Any:
+        if name := self._shared.get(id(obj)):
+            return _shared_object, (name,)
+        if isinstance(obj, torch.Tensor):
+            return _reduce_tensor(obj)
+        if isinstance(obj, nn.Module):
+            return _reduce_module(obj)
+        if isinstance(obj, self._accelerator):
+            return _shared_object, ("accelerator",)
+        if isinstance(obj, self._left_behind):
+            return _shared_object, ("nothing",)
+        if isinstance(obj, torch.device):
+            return torch.device, ("cpu",)
+        return super().reducer_override(obj)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, shared: dict[str, Any]) -> None:
+        super().__init__(file)
+        self._shared = shared
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._shared.get if (module, name) == (__name__, "_shared_object") else super().find_class(module, name)
+
+
+def _shared_object(name: str) -> Any:
+    raise pickle.UnpicklingError(f"{name} is supplied by Capsule.load")
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    if is_parameter or tensor.is_meta or tensor.numel() * tensor.element_size() > _LARGEST_KEPT_TENSOR:
+        shape = tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 keeps the true shape aside.
+        return _weightless, (shape, tensor.dtype, is_parameter, tensor.requires_grad)
+    raw = tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return _kept, (raw.numpy().tobytes(), tuple(tensor.shape), tensor.dtype)
+
+
+def _weightless(shape: tuple[int, ...], dtype: torch.dtype, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="meta")
+    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor
+
+
+def _kept(raw: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(bytearray(raw), dtype=dtype).reshape(shape) if raw else torch.empty(shape, dtype=dtype)
+
+
+def _reduce_module(module: nn.Module) -> tuple[Any, ...]:
+    if (inner := unwrapped(module)) is not module:
+        return _same, (inner,)
+    if _is_quantized_linear(module):
+        return _dense_linear, (module.in_features, module.out_features, getattr(module, "bias", None) is not None)
+    state = dict(vars(module))
+    state.pop("_compiled_call_impl", None)
+    # Mixed precision and device maps wrap `forward` in closures that belong to the user's process.
+    for original in ("_original_forward", "_old_forward"):
+        if original in state:
+            state["forward"] = state.pop(original)
+    state.pop("_hf_hook", None)
+    forward = state.get("forward")
+    if getattr(forward, "__func__", None) is type(module).forward:
+        del state["forward"]
+    return copyreg.__newobj__, (type(module),), state  # type: ignore[attr-defined]
+
+
+def unwrapped(module: Any) -> Any:
+    """The module inside torch.compile and data-parallel wrappers."""
+    while True:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif "_orig_mod" in module._modules:
+            module = module._orig_mod
+        else:
+            return module
+
+
+def _is_quantized_linear(module: nn.Module) -> bool:
+    """Their kernels need a GPU and their weights are packed, but to the data they are linear layers."""
+    if not (hasattr(module, "in_features") and hasattr(module, "out_features")) or hasattr(module, "base_layer"):
+        return False
+    weight = getattr(module, "qweight", getattr(module, "weight", None))
+    if not isinstance(weight, torch.Tensor):
+        return callable(weight)
+    packed = type(weight).__module__.split(".")[0] in ("bitsandbytes", "torchao", "optimum")
+    return packed or not weight.is_floating_point() or weight.element_size() == 1
+
+
+def _dense_linear(inputs: int, outputs: int, bias: bool) -> nn.Module:
+    return nn.Linear(inputs, outputs, bias, device="meta").requires_grad_(False)
+
+
+def _same(value: Any) -> Any:
+    return value

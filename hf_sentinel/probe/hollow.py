@@ -1,0 +1,217 @@
+"""A model without weights: whatever does not depend on them is computed for real, the rest gets a shape only.
+
+Ids, masks and positions therefore keep their true values, and every indexing operation can be bounds-checked,
+for a model of any size. Values derived from weights (expert routing, say) are unknown and convict nobody.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+
+from hf_sentinel.probe import bounds
+
+aten = torch.ops.aten
+_FACTORIES = {aten.empty, aten.zeros, aten.ones, aten.full, aten.rand, aten.randn}
+_METHOD_FACTORIES = {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
+_READ_SHAPE_ONLY = _METHOD_FACTORIES | {aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like}
+_CONTRACTIONS = {aten.mm, aten.bmm}
+_LARGEST_REAL_FALLBACK = 1 << 27
+
+
+class Undecided(BaseException):
+    """The outcome depends on values that a hollow model lacks. No `except Exception` in a model may swallow it."""
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Spec":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+class Hollow(torch.Tensor):
+    """A CPU tensor with true shape, strides and dtype, and no memory."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: type, spec: Spec) -> Any:
+        return torch.Tensor._make_wrapper_subclass(cls, spec.shape, strides=spec.stride, dtype=spec.dtype, device="cpu")
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return HollowMode().__torch_dispatch__(op, types, args, kwargs)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def numpy(self, **_: Any) -> Any:
+        return torch.zeros(()).numpy().repeat(self.numel()).reshape(self.shape)
+
+    def __repr__(self, **_: Any) -> str:
+        return f"Hollow({tuple(self.shape)}, {self.dtype})"
+
+
+def hollow_like(tensor: torch.Tensor) -> torch.Tensor:
+    return Hollow(Spec.of(tensor))
+
+
+# Layers repeat, and most meta kernels are slow Python, so each distinct call is worked out once.
+_known_results: dict[Any, Any] = {}
+
+
+class HollowMode(TorchDispatchMode):
+    def __init__(self, *, largest_real: int = 1 << 20, seconds: float = math.inf) -> None:
+        super().__init__()
+        self._largest_real = largest_real
+        self._deadline = time.monotonic() + seconds
+        self._unknown: dict[int, Any] = {}
+        self.just_guessed = False
+        """The last operation handed Python an unknown value, so an exception raised now proves nothing."""
+        self.table_sizes: set[int] = set()
+
+    def known(self, tensor: torch.Tensor) -> bool:
+        return not isinstance(tensor, Hollow) and not (self._unknown and tensor.untyped_storage()._cdata in self._unknown)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if time.monotonic() > self._deadline:
+            raise Undecided("out of time")
+        tensors = list(_tensors((*args, *kwargs.values())))
+        packet = op.overloadpacket
+        if packet in _READ_SHAPE_ONLY and self._size(op, args, tensors) <= self._largest_real:
+            return op(torch.empty((), dtype=args[0].dtype).expand(args[0].shape), *args[1:], **kwargs)
+        known = all(map(self.known, tensors))
+        self.just_guessed = not known and packet in (aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero)
+        if packet in bounds.CHECKED:
+            self.table_sizes.update(bounds.check(op, args, self.known))
+        if not known and packet in (aten._assert_async, aten._linalg_check_errors):
+            return None
+        if any(isinstance(tensor, Hollow) for tensor in tensors) or self._size(op, args, tensors) > self._largest_real:
+            return self._shape_only(op, args, kwargs, tensors)
+        return op(*args, **kwargs) if known else self._on_stand_ins(op, args, kwargs)
+
+    def _size(self, op: Any, args: Any, tensors: list[torch.Tensor]) -> int:
+        """Roughly how many values the operation would touch."""
+        packet = op.overloadpacket
+        if op.is_view:
+            return 0
+        if packet in _FACTORIES or packet in _METHOD_FACTORIES:
+            return math.prod(args[packet in _METHOD_FACTORIES])
+        if packet in _CONTRACTIONS:
+            return math.prod(args[0].shape[:-1]) * args[1].shape[-1]
+        if packet is aten.repeat:
+            return args[0].numel() * math.prod(args[1])
+        if len(tensors) > 1 and torch.Tag.pointwise in op.tags:
+            rank = max(tensor.dim() for tensor in tensors)
+            return math.prod(map(max, zip(*[(1,) * (rank - t.dim()) + tuple(t.shape) for t in tensors])))
+        return max((tensor.numel() for tensor in tensors), default=0)
+
+    def _shape_only(self, op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+        if op.overloadpacket is aten._local_scalar_dense:
+            return torch.zeros((), dtype=args[0].dtype).item()
+        try:
+            specs = self._result_specs(op, args, kwargs)
+        except Exception:
+            # The real kernel has the last word: a meta kernel may be missing, stricter, or need values.
+            if sum(tensor.numel() for tensor in tensors) > _LARGEST_REAL_FALLBACK:
+                raise
+            specs = _map(self._on_stand_ins(op, args, kwargs, conclusive=True), torch.Tensor, Spec.of)
+        if torch.Tag.inplace_view in op.tags:
+            return return_and_correct_aliasing(op, args, kwargs, Hollow(specs))
+        if op._schema.is_mutable and (written := list(_written(op, args, kwargs))):
+            for tensor in written:
+                self._forget(tensor)
+            if op._schema.returns and op._schema.returns[0].alias_info:
+                return written[0] if len(written) == 1 else tuple(written)
+        return _map(specs, Spec, Hollow if op.is_view else self._stand_in)
+
+    def _result_specs(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+            args = (args[0], bounds.without_masks(args[1], _filled), *args[2:])
+        key = (op, _key(args), _key(tuple(kwargs.items())))
+        if key not in _known_results:
+            if len(_known_results) > 50_000:
+                _known_results.clear()
+            if op._schema.name == "aten::_grouped_mm" and args[1].dim() == 3:  # Its meta kernel takes bfloat16 only.
+                result = torch.empty((*args[0].shape[:-1], args[1].shape[-1]), dtype=args[0].dtype, device="meta")
+            else:
+                placed = {"device": "meta"} if "device" in kwargs else {}
+                options = {name: _map(value, torch.Tensor, _meta) for name, value in kwargs.items()}
+                result = op(*_map(args, torch.Tensor, _meta), **options | placed)
+            _known_results[key] = _map(result, torch.Tensor, Spec.of)
+        return _known_results[key]
+
+    def _on_stand_ins(self, op: Any, args: Any, kwargs: Any, *, conclusive: bool = False) -> Any:
+        try:
+            options = {name: _map(value, torch.Tensor, _filled) for name, value in kwargs.items()}
+            result = op(*_map(args, torch.Tensor, _filled), **options)
+        except Exception as error:
+            if conclusive and not isinstance(error, IndexError | torch.linalg.LinAlgError):
+                raise
+            raise Undecided(str(error)) from error
+        written = list(_written(op, args, kwargs)) if op._schema.is_mutable else []
+        for tensor in [*written, *_tensors((result,))]:
+            self._forget(tensor)
+        return result
+
+    def _stand_in(self, spec: Spec) -> torch.Tensor:
+        """Small integer results get real zeros, so that the model's control flow has something to work on."""
+        if spec.dtype.is_floating_point or spec.dtype.is_complex or math.prod(spec.shape) > self._largest_real:
+            return Hollow(spec)
+        return self._forget(torch.zeros(spec.shape, dtype=spec.dtype))
+
+    def _forget(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, Hollow):
+            storage = tensor.untyped_storage()
+            self._unknown[storage._cdata] = storage  # Held, so that its address is not reused.
+        return tensor
+
+
+def _tensors(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
+    for index, argument in enumerate(op._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            yield from _tensors((args[index] if index < len(args) else kwargs.get(argument.name),))
+
+
+def _map(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)([_map(item, kind, convert) for item in value])
+    return value
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple([_key(item) for item in value])
+    return type(value), value
+
+
+def _meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _filled(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, Hollow):
+        return tensor
+    if tensor.numel() > _LARGEST_REAL_FALLBACK:
+        raise Undecided("an operation needs the values of a large tensor")
+    return torch.zeros(tensor.shape, dtype=tensor.dtype)

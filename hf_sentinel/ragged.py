@@ -1,0 +1,222 @@
+"""A column of rows as flat values plus offsets: the one shape that every rule reads."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+NO_ROWS = np.empty(0, np.int64)
+
+
+class lazy(Generic[T]):
+    """A cached property without the class-wide lock that, on Python 3.11, would serialise the scan's threads."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
+
+
+class Ragged:
+    """Reductions are cached, so that rules share them and a clean column is read about once."""
+
+    shapes: np.ndarray | None = None
+    """For nested rows, one shape per row."""
+    nulls: np.ndarray = NO_ROWS
+    """Rows that are, or contain, a null."""
+    texts: np.ndarray = NO_ROWS
+    """Rows that hold text or objects. Like nulls, they have no values."""
+    misnested: np.ndarray = NO_ROWS
+    """Rows nested more or less deeply than the rest. They have no values either."""
+
+    def __init__(self, values: np.ndarray, offsets: np.ndarray | None, depth: int) -> None:
+        self.values = values
+        self.depth = depth
+        """0 for a number per row, 1 for a list, 2 for a list of lists."""
+        self._equal: dict[int, np.ndarray] = {}
+        if offsets is not None:
+            self.__dict__["offsets"] = offsets
+
+    @classmethod
+    def from_array(cls, array: np.ndarray) -> "Ragged":
+        """A padded batch, without a copy."""
+        ragged = cls(array.reshape(-1), None, array.ndim - 1)
+        ragged.__dict__["_dense"] = array.shape
+        if array.ndim > 2:
+            ragged.shapes = np.broadcast_to(np.array(array.shape[1:]), (len(array), array.ndim - 1))
+        return ragged
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Any], depth: int | None = None) -> "Ragged":
+        """Python values of any mix. `depth` defaults to that of most rows."""
+        cells = [_cell(row) for row in rows]
+        arrays = {i: cell for i, cell in enumerate(cells) if isinstance(cell, tuple)}
+        if depth is None:
+            depths = Counter(len(shape) for flat, shape in arrays.values() if flat.size)
+            depth = depths.most_common(1)[0][0] if depths else int(bool(arrays))
+        kept = {i: cell for i, cell in arrays.items() if len(cell[1]) == depth or (depth and not cell[0].size)}
+        filled = {i: flat for i, (flat, _) in kept.items() if flat.size}
+        sizes = np.zeros(len(rows) + 1, np.int64)
+        sizes[[i + 1 for i in filled]] = [flat.size for flat in filled.values()]
+        ragged = cls(np.concatenate(list(filled.values())) if filled else NO_ROWS, sizes.cumsum(), depth)
+        ragged.nulls = np.flatnonzero([cell is None for cell in cells])
+        ragged.texts = np.flatnonzero([cell is str for cell in cells])
+        ragged.misnested = np.array(sorted(arrays.keys() - kept.keys()), np.int64)
+        ragged.__dict__["floats"] = np.array([i for i, flat in filled.items() if flat.dtype.kind == "f"], np.int64)
+        if depth > 1:
+            ragged.shapes = np.zeros((len(rows), depth), np.int64)
+            for i in filled:
+                ragged.shapes[i] = kept[i][1]
+        return ragged
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @lazy
+    def offsets(self) -> np.ndarray:
+        rows = self.__dict__["_dense"][0]
+        return np.arange(rows + 1) * (self.values.size // max(rows, 1))
+
+    @lazy
+    def sizes(self) -> np.ndarray:
+        """Values per row."""
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @lazy
+    def lengths(self) -> np.ndarray:
+        """The innermost dimension of each row: its tokens."""
+        return self.sizes if self.shapes is None else self.shapes[:, -1]
+
+    @lazy
+    def longest(self) -> int:
+        if dense := self.__dict__.get("_dense"):
+            return dense[-1] if self.depth else 1
+        return int(self.lengths.max(initial=0))
+
+    @lazy
+    def floats(self) -> np.ndarray:
+        """Rows written as floats."""
+        return np.flatnonzero(self.sizes) if self.values.dtype.kind == "f" else NO_ROWS
+
+    @lazy
+    def max(self) -> Any:
+        return np.maximum.reduce(self.values).item() if self.values.size else 0
+
+    @lazy
+    def min(self) -> Any:
+        return np.minimum.reduce(self.values).item() if self.values.size else 0
+
+    def equals(self, value: int) -> np.ndarray:
+        if value not in self._equal:
+            self._equal[value] = self.values == value
+        return self._equal[value]
+
+    def outside(self, low: int | None, high: int | None, allowed: Sequence[int] = ()) -> np.ndarray | None:
+        """Flags for the values that are neither in `low <= v < high` nor allowed; None when there are none."""
+        values = self.values
+        if not values.size or self._surely_within(low, high, allowed):
+            return None
+        flags = np.zeros(values.size, bool) if low is None else values < low
+        if high is not None:
+            flags |= values >= high
+        for value in allowed:
+            flags &= ~self.equals(value)
+        return flags if flags.any() else None
+
+    def _surely_within(self, low: int | None, high: int | None, allowed: Sequence[int]) -> bool:
+        values = self.values
+        exempt = [value for value in allowed if low is not None and value < low]
+        if low == 0 and high and not exempt and values.dtype.kind == "i" and high < 1 << (8 * values.itemsize - 1):
+            # Read as unsigned, a negative is huge, so one maximum checks both ends.
+            return bool(np.maximum.reduce(values.view(_UNSIGNED[values.itemsize])) < high)
+        if high is not None and not self.max < high:
+            return False
+        if low is None:
+            return True
+        if not exempt:
+            return bool(self.min >= low)
+        return np.count_nonzero(values < low) == sum([np.count_nonzero(self.equals(value)) for value in exempt])
+
+    def locate(self, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows with a flagged value, and the position of the first in each."""
+        flagged = np.flatnonzero(flags)
+        before = np.searchsorted(flagged, self.offsets)
+        rows = np.flatnonzero(before[1:] > before[:-1])
+        return rows, flagged[before[rows]] - self.offsets[rows]
+
+    def count(self, flags: np.ndarray) -> np.ndarray:
+        """Flagged values per row."""
+        return np.diff(np.searchsorted(np.flatnonzero(flags), self.offsets))
+
+    def all_in_row(self, flags: np.ndarray) -> np.ndarray:
+        """The non-empty rows whose every value is flagged."""
+        rows = np.flatnonzero(self.sizes)
+        starts, ends = self.offsets[rows], self.offsets[rows + 1]
+        # Three samples clear nearly every row without a pass over the values.
+        if not (flags[starts] & flags[ends - 1] & flags[(starts + ends) // 2]).any():
+            return NO_ROWS
+        return rows[np.logical_and.reduceat(flags, starts)]
+
+    def holds(self, position: int, value: int) -> np.ndarray:
+        """Per row, whether `row[position] == value`. A negative position counts from the end."""
+        if not self.values.size:
+            return np.zeros(len(self), bool)
+        index = (self.offsets[:-1] if position >= 0 else self.offsets[1:]) + position
+        long_enough = self.sizes > (position if position >= 0 else -position - 1)
+        return long_enough & (self.values.take(index, mode="clip") == value)
+
+    def row(self, index: int) -> np.ndarray:
+        return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+    def where(self, keep: np.ndarray) -> "Ragged":
+        """The same rows, with those not in `keep` emptied."""
+        offsets = np.concatenate([[0], np.cumsum(self.sizes * keep)])
+        return Ragged(self.values[np.repeat(keep, self.sizes)], offsets, self.depth)
+
+
+_UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """A host tensor or nested list as an array, sharing memory where it can."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    try:
+        return value.numpy()
+    except (TypeError, RuntimeError):  # bfloat16, or a tensor that requires a gradient
+        return value.detach().cpu().float().numpy() if value.is_floating_point() else value.cpu().numpy()
+
+
+def _cell(row: Any) -> tuple[np.ndarray, tuple[int, ...]] | type[str] | None:
+    """Flat values and shape; None for a null; `str` for anything that is not numbers."""
+    try:
+        array = as_numpy(row)
+        shape = array.shape
+    except ValueError:  # Inner lists of unequal length: the shape is that of the padded row.
+        parts = [_cell(part) for part in row]
+        if not all(isinstance(part, tuple) for part in parts):
+            return None if None in parts else str
+        flats, shapes = zip(*parts)
+        array, shape = np.concatenate([flat for flat in flats if flat.size]), (len(row), *max(shapes))
+    if array.dtype.kind == "O":
+        leaves = list(_leaves(array.tolist()))
+        if any(leaf is None for leaf in leaves):
+            return None
+        if not all(isinstance(leaf, int) for leaf in leaves):
+            return str
+        array = np.array([max(min(leaf, 2**63 - 1), -(2**63)) for leaf in leaves])
+    if array.dtype == np.uint64:  # Joined with signed rows it would turn into floats.
+        array = np.minimum(array, 2**63 - 1).astype(np.int64)
+    return (array.reshape(-1), shape) if array.dtype.kind in "biuf" else str
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value

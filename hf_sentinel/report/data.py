@@ -1,0 +1,190 @@
+"""The one result that the preflight, the guard and the diagnosis all return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import msgspec
+
+from hf_sentinel.messages import InputError, listed, unknown
+
+SCHEMA = 1
+MAX_LISTED_ROWS = 1000
+
+Severity = Literal["error", "warning"]
+Verdict = Literal[
+    "bad-sample", "bad-combination", "bad-update", "bad-setup", "out-of-memory", "not-reproduced", "inconclusive"
+]
+
+
+@dataclass(kw_only=True)
+class Example:
+    row: int | None
+    """None where a batch cannot be traced to its rows; `source` then gives the position in the batch."""
+    excerpt: str = ""
+    source: str | None = None
+    ids: dict[str, str] = field(default_factory=dict)
+    position: int | None = None
+    detail: str = ""
+    mark: tuple[int, int] | None = None
+    """The span of `excerpt` that is at fault."""
+
+
+@dataclass(kw_only=True)
+class Finding:
+    rule: str
+    severity: Severity
+    split: str | None = None
+    column: str | None = None
+    count: int = 0
+    rows: list[int] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
+    message: str
+    fix: str = ""
+    limit: str | None = None
+
+    def __post_init__(self) -> None:
+        # Not a field: a stored report lists the first rows only.
+        self.all_rows: Sequence[int] = self.rows
+
+    def set_rows(self, rows: Any) -> None:
+        self.all_rows, self.count = rows, len(rows)
+        self.rows = [int(row) for row in rows[:MAX_LISTED_ROWS]]
+
+
+@dataclass(kw_only=True)
+class SkippedRule:
+    rule: str
+    reason: str
+
+
+@dataclass(kw_only=True)
+class SplitSummary:
+    name: str
+    rows: int
+    checked: int
+    column: str | None = None
+    """The column whose lengths are summarised."""
+    bin_width: int = 1
+    histogram: list[int] = field(default_factory=list)
+    longest: int = 0
+    limit: int | None = None
+    padding: float | None = None
+    supervised: float | None = None
+
+
+@dataclass(kw_only=True)
+class Check:
+    name: str
+    status: Literal["ok", "problem", "unchecked"]
+    detail: str
+    fix: str = ""
+
+
+@dataclass(kw_only=True)
+class Diagnosis:
+    verdict: Verdict
+    split: str | None = None
+    rows: list[int] = field(default_factory=list)
+    suspects: list[int] = field(default_factory=list)
+    step: int | None = None
+    rank: int = 0
+    cause: str
+    evidence: list[str] = field(default_factory=list)
+    next: str = ""
+    phase: str | None = None
+    epoch: int | None = None
+    column: str | None = None
+    position: int | None = None
+    segment: int | None = None
+    failure: str | None = None
+    stack: str | None = None
+    device_lost: bool = False
+    checkpoint: str | None = None
+    reproducer: str | None = None
+    probes: int = 0
+
+
+@dataclass(kw_only=True, repr=False)
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    skipped_rules: list[SkippedRule] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+    dataset: str | None = None
+    """What row numbers index."""
+    model: str | None = None
+    status: Literal["running", "finished", "interrupted", "stopped", "failed"] | None = None
+    """The state of the run, where the report is about one."""
+    splits: list[SplitSummary] = field(default_factory=list)
+    machine: list[Check] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors and self.diagnosis is None
+
+    def bad_rows(self, split: str | None = None) -> list[int]:
+        """The sorted rows with an error. Name the split where the report covers several."""
+        blamed = [(finding.split, finding.all_rows) for finding in self.errors if finding.split]
+        if self.diagnosis and self.diagnosis.split:
+            blamed.append((self.diagnosis.split, self.diagnosis.rows))
+        known = {summary.name for summary in self.splits} | {name for name, _ in blamed}
+        if split is None and len(known) > 1:
+            raise InputError(f"the report covers several splits; name one of: {listed(sorted(known))}")
+        if split is not None and self.splits and split not in known:
+            raise unknown("split", split, known)
+        return sorted({int(row) for name, rows in blamed if split in (None, name) for row in rows})
+
+    def hide_excerpts(self) -> None:
+        for finding in self.findings:
+            finding.examples = [replace(example, excerpt="", ids={}, mark=None) for example in finding.examples]
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.to_json())
+
+    def to_json(self) -> str:
+        import json
+
+        return json.dumps({"schema": SCHEMA, "ok": self.ok, **msgspec.to_builtins(self)}, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        try:
+            data = msgspec.json.decode(text, type=dict)
+            if data.get("schema") != SCHEMA:
+                raise InputError(f"the report has schema {data.get('schema')!r}, not {SCHEMA}; upgrade hf-sentinel")
+            return msgspec.convert(data, cls)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise InputError(f"the report is damaged: {error}") from None
+
+    def to_html(self) -> str:
+        from hf_sentinel.report.html import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        from hf_sentinel.report.html import fragment
+
+        return fragment(self, notebook=True)
+
+    def __str__(self) -> str:
+        from hf_sentinel.report.text import render
+
+        return render(self)
+
+    __repr__ = __str__
+
+
+class SentinelError(RuntimeError):
+    """Sentinel stopped the run. `report` says why."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(f"hf-sentinel stopped the run\n\n{report}")
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report,)

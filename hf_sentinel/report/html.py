@@ -1,0 +1,102 @@
+"""A report as HTML with no script and no outside resource, for a notebook or a file."""
+
+import html
+from importlib.resources import files
+
+from hf_sentinel.messages import listed, printable
+from hf_sentinel.report.data import Check, Diagnosis, Example, Finding, Report, SplitSummary
+from hf_sentinel.report.text import blame, headline, location, split_facts, unchecked
+
+RESTART_RUNTIME = "The GPU cannot be used again in this process. Restart the runtime before you run anything else."
+_WIDTH, _HEIGHT, _TOP = 600, 80, 18
+
+
+def page(report: Report) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta name="color-scheme" content="light dark">'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f'<title>hf-sentinel report</title></head><body style="padding: 1rem">{fragment(report)}</body></html>'
+    )
+
+
+def fragment(report: Report, *, notebook: bool = False) -> str:
+    parts = [f"<h1>{_text(headline(report))}</h1>"]
+    if notebook and report.diagnosis and report.diagnosis.device_lost:
+        parts.append(f'<section class="error"><h2>{RESTART_RUNTIME}</h2></section>')
+    parts += [_diagnosis(report.diagnosis)] if report.diagnosis else []
+    parts += [*map(_finding, report.findings), *map(_check, report.machine), *map(_split, report.splits)]
+    parts += [f'<p class="note">{_text(note)}</p>' for note in [*report.notes, *unchecked(report)]]
+    style = files(__package__).joinpath("style.css").read_text()
+    # The two ignore classes stop a notebook from typesetting dollar signs in the data as mathematics.
+    return f'<style>{style}</style><div class="hf-sentinel tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _code(text: str) -> str:
+    return "<pre>" + "\n".join(map(_text, text.split("\n"))) + "</pre>" if text else ""
+
+
+def _section(tone: str, tag: str, title: str, body: str, facts: dict[str, str]) -> str:
+    rows = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in facts.items() if value)
+    heading = f'<h2><span class="tag">{_text(tag)}</span> {_text(title)}</h2>'
+    return f'<section class="{tone}">{heading}{body}{f"<dl>{rows}</dl>" if rows else ""}</section>'
+
+
+def _finding(finding: Finding) -> str:
+    examples = "".join(f"<p>{_text(location(finding, one))}</p>{_excerpt(one)}" for one in finding.examples)
+    facts = {"rows": listed(finding.rows, 30), "limit": _text(finding.limit or ""), "fix": _code(finding.fix)}
+    return _section(finding.severity, f"{finding.severity}[{finding.rule}]", finding.message, examples, facts)
+
+
+def _excerpt(example: Example) -> str:
+    start, end = example.mark or (0, 0)
+    text = example.excerpt
+    return f"<pre>{_text(text[:start])}<mark>{_text(text[start:end])}</mark>{_text(text[end:])}</pre>" if text else ""
+
+
+def _diagnosis(diagnosis: Diagnosis) -> str:
+    facts = {
+        "cause": _text(diagnosis.cause),
+        "failure": _text(diagnosis.failure or ""),
+        "evidence": "<br>".join(map(_text, diagnosis.evidence)),
+        "suspects": listed(diagnosis.suspects, 64),
+        "stack": _code(diagnosis.stack or ""),
+        "reproducer": _code(diagnosis.reproducer or ""),
+        "next": _code(diagnosis.next),
+    }
+    return _section("error", f"verdict[{diagnosis.verdict}]", blame(diagnosis), "", facts)
+
+
+def _check(check: Check) -> str:
+    status = "could not check" if check.status == "unchecked" else check.status
+    return _section(check.status, f"{status}[{check.name}]", check.detail, "", {"fix": _code(check.fix)})
+
+
+def _split(summary: SplitSummary) -> str:
+    return _section("", summary.name, split_facts(summary), _histogram(summary) if any(summary.histogram) else "", {})
+
+
+def _histogram(summary: SplitSummary) -> str:
+    step, peak, floor = _WIDTH / len(summary.histogram), max(summary.histogram), _TOP + _HEIGHT
+    span = len(summary.histogram) * summary.bin_width
+    shapes = [f'<line x1="0" x2="{_WIDTH}" y1="{floor}" y2="{floor}"/>']
+    for index, count in enumerate(summary.histogram):
+        if count:
+            low = index * summary.bin_width + 1
+            height = max(3, _HEIGHT * count / peak)  # A single outlier is the point of the picture.
+            tone = "over" if summary.limit and low > summary.limit else ""
+            shapes.append(
+                f'<rect class="{tone}" x="{index * step:.1f}" y="{floor - height:.1f}" width="{step - 1:.1f}" '
+                f'height="{height:.1f}"><title>{low} to {low + summary.bin_width - 1}: {count:,}</title></rect>'
+            )
+    if summary.limit and summary.limit <= span:
+        x = _WIDTH * summary.limit / span
+        shapes.append(f'<line class="limit" x1="{x:.1f}" x2="{x:.1f}" y1="{_TOP - 4}" y2="{floor}"/>')
+        shapes.append(f'<text x="{min(max(x, 40), _WIDTH - 40):.1f}" y="11" text-anchor="middle">limit {summary.limit:,}</text>')
+    shapes.append(f'<text y="{floor + 15}">1</text><text x="{_WIDTH}" y="{floor + 15}" text-anchor="end">{span:,} tokens</text>')
+    return f'<svg viewBox="0 0 {_WIDTH} {floor + 20}" role="img" aria-label="Row lengths">{"".join(shapes)}</svg>'
