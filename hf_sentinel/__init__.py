@@ -14,6 +14,7 @@ _HOMES = {
     "preflight": "api",
     "diagnose": "api",
     "watch": "integrations.loop",
+    "PreflightMeasurement": "integrations.measurement",
 }
 __all__ = list(_HOMES)
 

@@ -79,10 +79,15 @@ class Failure:
             return self.kind in ("signal", "index", "device")
         if crash.kind == "killed":
             return self.kind in ("killed", "signal")
-        return self.kind == crash.kind and (self.kind != "other" or self.type == crash.type)
+        return self.type == crash.type or self.kind == crash.kind != "other"
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
+
+
+NON_FINITE_GRADIENTS = Failure(
+    kind="non-finite", type="non-finite gradients", message="the update would ruin the weights"
+)
 
 
 def kind_of(text: str) -> Kind:

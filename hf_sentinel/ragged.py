@@ -152,6 +152,13 @@ class Ragged:
         """Flagged values per row."""
         return np.diff(np.searchsorted(np.flatnonzero(flags), self.offsets))
 
+    def largest(self) -> np.ndarray:
+        """The largest value of each row; 0 for an empty one."""
+        largest = np.zeros(len(self), np.int64)
+        if (filled := self.sizes > 0).any():
+            largest[filled] = np.maximum.reduceat(self.values, self.offsets[:-1][filled])
+        return largest
+
     def all_in_row(self, flags: np.ndarray) -> np.ndarray:
         """The non-empty rows whose every value is flagged."""
         rows = np.flatnonzero(self.sizes)

@@ -84,7 +84,10 @@ class Baselines:
         integer = {name: value.astype(np.int64) for name, value in tidy.items() if self._should_be_integer(name, value)}
         repaired = self._with_configured_features(tidy | integer)
         if "input_ids" in repaired and task not in tasks.SEPARATE_LABELS:
-            per_token = [*ALIGNED_COLUMNS, *(["labels"] if task in (*tasks.PREDICT_TOKENS, "token-classification") else [])]
+            per_token = [
+                *ALIGNED_COLUMNS,
+                *(["labels"] if task in (*tasks.PREDICT_TOKENS, "token-classification") else []),
+            ]
             for name in repaired.keys() & per_token:
                 if is_array(repaired[name]) and repaired[name].ndim > 1 and repaired[name].shape[1]:
                     repaired = resized(repaired, [name], repaired["input_ids"].shape[1], axis=1)

@@ -65,12 +65,16 @@ class CheckpointProbe:
         batches = [{name: value for name, value in sample.items() if name in taken} for sample in samples]
         contract = measure(Subject(model), batches)
         contract.model, contract.task, contract.own_code = request.model, task, False
-        contract.rejects = tuple(quirk for quirk in contract.rejects if quirk != "several-rows")  # Scripts set a pad id.
+        contract.rejects = tuple(
+            quirk for quirk in contract.rejects if quirk != "several-rows"
+        )  # Scripts set a pad id.
         if not request.task:
             contract.notes += (f"the task was inferred as {task} from the columns and the model; --task overrides it",)
         if (found := contract.ranges.get("labels")) and not request.num_labels:
             if task in tasks.PREDICT_CLASSES and not own_head:
-                source = f"the dataset's ClassLabel has {classes} names" if classes else "the checkpoint has no such head"
+                source = (
+                    f"the dataset's ClassLabel has {classes} names" if classes else "the checkpoint has no such head"
+                )
                 contract.ranges["labels"] = replace(found, high=classes, source=f"{source} (a guess)", certain=False)
             elif config.architectures and not self._has_head(config, task):
                 contract.ranges["labels"] = replace(found, source="a new head for this task (a guess)", certain=False)
@@ -115,7 +119,9 @@ class CheckpointProbe:
 
     def _build(self, config: Any, task: str, adapter: dict[str, Any] | None) -> torch.nn.Module:
         if not self._model_class(config, task):
-            raise InputError(f"the model {self._request.model!r} ({config.model_type}) has no {task} head. Check --task.")
+            raise InputError(
+                f"the model {self._request.model!r} ({config.model_type}) has no {task} head. Check --task."
+            )
         auto = getattr(transformers, f"AutoModelFor{tasks.AUTO_CLASSES[task]}")
         model = build_hollow(lambda: auto.from_config(config, **self._trust))
         if not adapter or not adapter.get("num_virtual_tokens"):

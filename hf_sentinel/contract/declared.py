@@ -9,7 +9,18 @@ from hf_sentinel.contract import tasks
 from hf_sentinel.contract.limits import ALIGNED_COLUMNS, IGNORED, Contract, Ctc, Length, Range, Tokens
 from hf_sentinel.probe.capsule import unpatched, unwrapped
 
-_LIBRARIES = {"builtins", "abc", "torch", "transformers", "peft", "trl", "accelerate", "bitsandbytes", "timm", "hf_sentinel"}
+_LIBRARIES = {
+    "builtins",
+    "abc",
+    "torch",
+    "transformers",
+    "peft",
+    "trl",
+    "accelerate",
+    "bitsandbytes",
+    "timm",
+    "hf_sentinel",
+}
 STEP_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs")
 
 
@@ -79,7 +90,9 @@ def outline(model: nn.Module, trainer: Any = None, loss: Any = None) -> Contract
         own_code=bool(own_code(model, trainer, loss)),
         image_token=numbers.get("image_token_id", numbers.get("image_token_index")),
         decoder_start=numbers.get("decoder_start_token_id") if task in tasks.SEPARATE_LABELS else None,
-        tokens=Tokens(pad=numbers.get("pad_token_id"), eos=numbers.get("eos_token_id"), bos=numbers.get("bos_token_id")),
+        tokens=Tokens(
+            pad=numbers.get("pad_token_id"), eos=numbers.get("eos_token_id"), bos=numbers.get("bos_token_id")
+        ),
     )
     if task == "ctc" and config is not None and hasattr(config, "conv_stride") and "sew" not in config.model_type:
         contract.ctc = Ctc(
@@ -126,7 +139,9 @@ def from_tables(model: nn.Module, contract: Contract, reason: str) -> Contract:
     inner = core(model)
     numbers = dict(reversed(list(config_numbers(model))))
     if size := _rows(inner, "get_input_embeddings"):
-        special = tuple(sorted({v for name, v in numbers.items() if name.endswith(("_id", "_index")) and not 0 <= v < size}))
+        special = tuple(
+            sorted({v for name, v in numbers.items() if name.endswith(("_id", "_index")) and not 0 <= v < size})
+        )
         source = f"the input table has {size:,} rows (from its size)"
         contract.ranges["input_ids"] = Range(high=size, allowed=special, source=source, certain=not contract.own_code)
     if labels := head_range(model, contract):

@@ -14,7 +14,11 @@ def measure_shapes(subject: Subject, base: Batch, contract: Contract) -> dict[st
     shapes = {}
     for name, value in base.items():
         if is_array(value, "f") and (name in FEATURE_COLUMNS or (contract.own_code and name != "labels")):
-            dims = tuple(size if _is_required(subject, base, name, axis) else None for axis, size in enumerate(value.shape) if axis)
+            dims = tuple(
+                size if _is_required(subject, base, name, axis) else None
+                for axis, size in enumerate(value.shape)
+                if axis
+            )
             if any(dims):
                 shapes[name] = dims
     return shapes

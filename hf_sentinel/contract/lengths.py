@@ -78,7 +78,9 @@ class _Group:
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if "pos" in name or "wpe" in name or name.endswith(".pe") or name == "pe":
                 hints.add(max(tensor.shape, default=1))
-        prompts = [getattr(config, "num_virtual_tokens", 0) or 0 for config in getattr(model, "peft_config", {}).values()]
+        prompts = [
+            getattr(config, "num_virtual_tokens", 0) or 0 for config in getattr(model, "peft_config", {}).values()
+        ]
         return hints | {hint - tokens for hint in hints for tokens in prompts}
 
     def _top(self, hints: set[int]) -> int:

@@ -12,9 +12,14 @@ ALIGNED_COLUMNS = ("attention_mask", "token_type_ids", "position_ids", "bbox")
 """These have one entry per input token in every model."""
 FEATURE_COLUMNS = ("input_features", "input_values", "pixel_values")
 SPAN_COLUMNS = ("start_positions", "end_positions")
+PREFERENCE_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 KNOWN_COLUMNS = (
     *TOKEN_COLUMNS, *ALIGNED_COLUMNS, *FEATURE_COLUMNS, *SPAN_COLUMNS, "labels", "decoder_attention_mask", "seq_lengths",
 )  # fmt: skip
+
+
+def holds_tokens(column: str) -> bool:
+    return column.endswith("input_ids") or column in PREFERENCE_COLUMNS
 
 
 class Range(Struct, frozen=True, kw_only=True):
@@ -27,6 +32,11 @@ class Range(Struct, frozen=True, kw_only=True):
     """A causal loss never reads the first label."""
     source: str
     certain: bool = True
+
+    def takes(self, value: int) -> bool:
+        return value in self.allowed or (
+            (self.low is None or value >= self.low) and (self.high is None or value < self.high)
+        )
 
     def __str__(self) -> str:
         if self.high is None:
@@ -82,7 +92,7 @@ class Contract(Struct, kw_only=True):
     integers: tuple[str, ...] = ()
     """Columns that must not hold floats."""
     aligned: tuple[str, ...] = ALIGNED_COLUMNS
-    rejects: tuple[Literal["inverted-box", "unsupervised-row", "several-rows"], ...] = ()
+    rejects: tuple[Literal["inverted-box", "unsupervised-row", "several-rows", "narrow-labels"], ...] = ()
     fewest_samples: dict[str, int] = field(default_factory=dict)
     """The shortest audio, for "train" and "eval"."""
     ctc: Ctc | None = None

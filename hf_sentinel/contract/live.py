@@ -33,9 +33,16 @@ class LiveModel:
             self._capsule = pack(self.model, trainer=self.trainer, loss=self.loss, collators=self._collators)
         return self._capsule
 
+    @property
+    def arguments(self) -> list[str]:
+        """The columns that the model's `forward` names."""
+        return list(inspect.signature(declared.core(self.model).forward).parameters)
+
     def contract(self, samples: Sequence[Mapping[str, Any]]) -> Contract:
         """`samples` are collated batches. They show the columns; their values need not be valid."""
         samples = [portable(sample) for sample in samples]
+        if self.trainer is None and self.loss is None and not is_open_ended(self.model):
+            samples = [{name: value for name, value in sample.items() if name in self.arguments} for sample in samples]
         name = self._key(samples)
         entry = cache.load(name)
         contract = entry.contract if entry else self._measure(samples)
@@ -86,6 +93,12 @@ class LiveModel:
         )
 
 
+def is_open_ended(model: Any) -> bool:
+    """The user's own `forward` reads columns from `**kwargs`; a stock one only passes them on."""
+    forward = declared.core(model).forward
+    return declared.is_own(forward) and inspect.getfullargspec(forward).varkw is not None
+
+
 def portable(value: Any) -> Any:
     """A batch with numpy arrays for its tensors and plain containers around them."""
     if isinstance(value, Mapping):
@@ -112,6 +125,9 @@ def _source(code: Any) -> list[Any]:
     function = getattr(code, "__func__", code)
     if not inspect.isfunction(function):
         return [function.__qualname__]
-    around = [*map(function.__globals__.get, function.__code__.co_names), *inspect.getclosurevars(function).nonlocals.values()]
+    around = [
+        *map(function.__globals__.get, function.__code__.co_names),
+        *inspect.getclosurevars(function).nonlocals.values(),
+    ]
     # Version 2 has no back-references, which vary with reference counts.
     return [marshal.dumps(function.__code__, 2), [value for value in around if isinstance(value, int | float | str)]]

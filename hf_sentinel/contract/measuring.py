@@ -50,6 +50,8 @@ def _quirks(base: Batch, contract: Contract) -> dict[Any, Batch]:
     quirks = {}
     if "bbox" in contract.ranges and base["bbox"].shape[-1] == 4:
         quirks["inverted-box"] = {"bbox": np.zeros_like(base["bbox"]) + np.array([2, 2, 1, 1])}
+    if "labels" in contract.ranges:
+        quirks["narrow-labels"] = {"labels": base["labels"].astype(np.int32)}
     if "labels" in contract.ranges and contract.task == "seq2seq":
         quirks["unsupervised-row"] = {"labels": np.full_like(base["labels"], IGNORED)}
     if contract.task in ("sequence-classification", "regression", "multi-label-classification"):

@@ -62,7 +62,9 @@ class _Column:
             low=low,
             high=high,
             allowed=tuple(sorted(value for value in beyond if not self._fails(value))),
-            skips_first=self._name == "labels" and self._base[self._name].ndim == 2 and not self._fails(_FAR, first=True),
+            skips_first=self._name == "labels"
+            and self._base[self._name].ndim == 2
+            and not self._fails(_FAR, first=True),
             source=f"{table} (measured)" if table else "measured",
         )
 

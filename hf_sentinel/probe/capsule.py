@@ -80,10 +80,22 @@ def pack(
             if not any(name.endswith(word) or name.startswith(word) for word in _ARGS_LEFT_BEHIND):
                 capsule.add(f"args.{name}", value, shared)
         shared["args"] = trainer.args
+        if trainer.optimizer is not None:
+            capsule.add("optimizer", _optimizer_recipe(trainer.optimizer, model), shared)
         for name, value in vars(trainer).items():
             if name not in _TRAINER_LEFT_BEHIND:
                 capsule.add(f"trainer.{name}", unpatched(value), shared)
     return capsule
+
+
+def _optimizer_recipe(optimizer: Any, model: nn.Module) -> tuple[type, list[dict[str, Any]]]:
+    """Its class, and its groups with names for parameters."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    names = {id(parameter): name for name, parameter in unwrapped(model).named_parameters()}
+    groups = getattr(optimizer, "param_groups", [])
+    return type(optimizer), [
+        group | {"params": [names.get(id(parameter)) for parameter in group["params"]]} for group in groups
+    ]
 
 
 def unpatched(value: Any) -> Any:

@@ -78,7 +78,9 @@ class HollowMode(TorchDispatchMode):
         self.table_sizes: set[int] = set()
 
     def known(self, tensor: torch.Tensor) -> bool:
-        return not isinstance(tensor, Hollow) and not (self._unknown and tensor.untyped_storage()._cdata in self._unknown)
+        return not isinstance(tensor, Hollow) and not (
+            self._unknown and tensor.untyped_storage()._cdata in self._unknown
+        )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -89,7 +91,12 @@ class HollowMode(TorchDispatchMode):
         if packet in _READ_SHAPE_ONLY and self._size(op, args, tensors) <= self._largest_real:
             return op(torch.empty((), dtype=args[0].dtype).expand(args[0].shape), *args[1:], **kwargs)
         known = all(map(self.known, tensors))
-        self.just_guessed = not known and packet in (aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero)
+        self.just_guessed = not known and packet in (
+            aten._local_scalar_dense,
+            aten.equal,
+            aten.allclose,
+            aten.is_nonzero,
+        )
         if packet in bounds.CHECKED:
             self.table_sizes.update(bounds.check(op, args, self.known))
         if not known and packet in (aten._assert_async, aten._linalg_check_errors):

@@ -28,7 +28,7 @@ def copy_of(value: T) -> T:
 
     class Copier(cloudpickle.Pickler):
         def persistent_id(self, obj: Any) -> int | None:
-            if obj is value and not isinstance(obj, list | tuple) or not _is_shared(obj):
+            if (obj is value and not isinstance(obj, list | tuple)) or not _is_shared(obj):
                 return None
             shared.append(obj)
             return len(shared) - 1
@@ -107,7 +107,9 @@ def _generators(roots: tuple[Any, ...]) -> Iterator[Any]:
     for _ in range(8):
         fresh = {id(obj): obj for obj in level if id(obj) not in seen}
         seen |= fresh
-        yield from (obj for obj in fresh.values() if isinstance(obj, kinds) and not isinstance(obj, random.SystemRandom))
+        yield from (
+            obj for obj in fresh.values() if isinstance(obj, kinds) and not isinstance(obj, random.SystemRandom)
+        )
         level = list(islice((inner for obj in fresh.values() for inner in _references(obj)), 20_000))
 
 

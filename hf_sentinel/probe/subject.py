@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -25,6 +26,7 @@ class Subject:
     def __init__(self, model: nn.Module, *, trainer: Any = None, loss: Callable[..., Any] | None = None) -> None:
         self.model, self.trainer, self.loss = model, trainer, loss
         self.collators: dict[str, Any] = {}
+        self.tokenizer: Any = None
         self.device = torch.device("cpu")
         self.table_sizes: set[int] = set()
         """The sizes that hollow runs have indexed so far."""
@@ -44,6 +46,7 @@ class Subject:
         if "tokenizer" in capsule.parts:
             shared["tokenizer"] = capsule.load("tokenizer", shared)
         subject = cls(model, trainer=shared.get("trainer"))
+        subject.tokenizer = shared.get("tokenizer")
         subject.device = torch.device(device)
         for name in capsule.parts:
             kind, _, key = name.partition(".")
@@ -81,6 +84,15 @@ class Subject:
         if trainer.accelerator.native_amp:
             trainer.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
 
+    def new_optimizer(self, capsule: Capsule) -> Any:
+        if "optimizer" in capsule.parts:
+            kind, groups = capsule.load("optimizer", {})
+            parameters = dict(self.model.named_parameters())
+            return kind([group | {"params": [parameters[name] for name in group["params"]]} for group in groups])
+        self.trainer.optimizer = None
+        self.trainer.create_optimizer()
+        return self.trainer.optimizer
+
     def forward(self, batch: Any, *, training: bool = True) -> Any:
         """The loss, computed as the user's run would."""
         self.model.train(training)
@@ -93,7 +105,8 @@ class Subject:
         if not training:
             return self.trainer.prediction_step(self.model, batch, prediction_loss_only=True)[0]
         if not self.trainer.training_step.__module__.startswith(("transformers.", "trl.")):
-            with mock.patch.object(self.trainer.accelerator, "backward"):  # The user's own step may edit the batch.
+            # The user's own step may edit the batch. Its backward pass is left out when there are no weights.
+            with nullcontext() if torch.is_grad_enabled() else mock.patch.object(self.trainer.accelerator, "backward"):
                 return self.trainer.training_step(self.model, batch, None)
         with self.trainer.compute_loss_context_manager():
             return self.trainer.compute_loss(self.model, self.trainer._prepare_inputs(batch))
@@ -106,6 +119,7 @@ class Subject:
         mode = HollowMode(largest_real=max(1 << 20, 4 * largest), seconds=seconds)
         torch.manual_seed(0)
         np.random.seed(0)
+        random.seed(0)
         try:
             with self.configs_restored(), torch.no_grad(), mode:
                 self.forward(batch, training=training)
@@ -158,7 +172,10 @@ def fill_weights(model: nn.Module, fill: Fill) -> nn.Module:
                 if isinstance(old, torch.Tensor) and old.is_meta:
                     if id(old) not in made:
                         new = fill(old)
-                        made[id(old)] = old, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+                        made[id(old)] = (
+                            old,
+                            nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new,
+                        )
                     store[name] = made[id(old)][1]
     return model
 

@@ -97,6 +97,10 @@ def _histogram(summary: SplitSummary) -> str:
     if summary.limit and summary.limit <= span:
         x = _WIDTH * summary.limit / span
         shapes.append(f'<line class="limit" x1="{x:.1f}" x2="{x:.1f}" y1="{_TOP - 4}" y2="{floor}"/>')
-        shapes.append(f'<text x="{min(max(x, 40), _WIDTH - 40):.1f}" y="11" text-anchor="middle">limit {summary.limit:,}</text>')
-    shapes.append(f'<text y="{floor + 15}">1</text><text x="{_WIDTH}" y="{floor + 15}" text-anchor="end">{span:,} tokens</text>')
+        shapes.append(
+            f'<text x="{min(max(x, 40), _WIDTH - 40):.1f}" y="11" text-anchor="middle">limit {summary.limit:,}</text>'
+        )
+    shapes.append(
+        f'<text y="{floor + 15}">1</text><text x="{_WIDTH}" y="{floor + 15}" text-anchor="end">{span:,} tokens</text>'
+    )
     return f'<svg viewBox="0 0 {_WIDTH} {floor + 20}" role="img" aria-label="Row lengths">{"".join(shapes)}</svg>'

@@ -144,7 +144,9 @@ class _Page:
         from rich.cells import cell_len
 
         start, end = example.mark or (0, 0)
-        before, fault, after = map(printable, (example.excerpt[:start], example.excerpt[start:end], example.excerpt[end:]))
+        before, fault, after = map(
+            printable, (example.excerpt[:start], example.excerpt[start:end], example.excerpt[end:])
+        )
         room = self.width - 6
         while cell_len(before) > room // 2:
             before = "…" + before[2:]

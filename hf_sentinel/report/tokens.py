@@ -17,6 +17,7 @@ _MOST_FAULTS = 8
 @dataclass(kw_only=True)
 class TokenGrid:
     title: str
+    columns: list[str]
     tokens: list[str] | None
     """None without a tokenizer."""
     lines: dict[str, list[str]]
@@ -69,7 +70,9 @@ def _spans(grid: TokenGrid, whole: bool) -> list[tuple[int, int]]:
     return spans
 
 
-def _block(grid: TokenGrid, names: list[str], block: list[tuple[int, int, list[str]]], margin: int, color: bool) -> list[str]:
+def _block(
+    grid: TokenGrid, names: list[str], block: list[tuple[int, int, list[str]]], margin: int, color: bool
+) -> list[str]:
     out = []
     for index, name in enumerate(names):
         line = paint(set_cell_size(printable(name), margin), "frame", color)

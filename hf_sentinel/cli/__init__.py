@@ -1,0 +1,61 @@
+"""The `hf-sentinel` command. Each subcommand imports what it needs when it runs, so that starting is quick."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from hf_sentinel import __version__
+from hf_sentinel.cli import (
+    clean_command,
+    diagnose_command,
+    doctor_command,
+    preflight_command,
+    rules_command,
+    run_command,
+    show_command,
+)
+from hf_sentinel.messages import InputError, log, one_line, warn_of_fault
+
+
+class _Group(click.Group):
+    """Exit 0: no error found. 1: errors found, or the run failed. 2: the job could not be done."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="replace")  # A terminal that lacks a character still gets the report.
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
+        except (InputError, OSError) as error:
+            click.echo(f"hf-sentinel: error: {one_line(error)}", err=True)
+        except KeyboardInterrupt:
+            log.error("interrupted")
+            ctx.exit(130)
+        except Exception as error:
+            warn_of_fault("error: a fault in hf-sentinel itself; HF_SENTINEL_VERBOSITY=debug shows where", error)
+        ctx.exit(2)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="hf-sentinel")
+def main() -> None:
+    """Find the row that crashes a Hugging Face training run."""
+
+
+for _module in (
+    preflight_command,
+    show_command,
+    clean_command,
+    diagnose_command,
+    run_command,
+    doctor_command,
+    rules_command,
+):
+    main.add_command(_module.command)

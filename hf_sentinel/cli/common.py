@@ -1,0 +1,100 @@
+"""Options and output that several commands share."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from hf_sentinel import settings
+from hf_sentinel.messages import InputError
+
+if TYPE_CHECKING:
+    from hf_sentinel.ranks import Ranks
+    from hf_sentinel.report import Report
+    from hf_sentinel.scan.inspection import Inspection
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+format_option = click.option(
+    "--format", "form", type=click.Choice(["text", "json", "html"]), default="text", help="The form of the report."
+)
+excerpts_option = click.option(
+    "--excerpts/--no-excerpts",
+    default=True,
+    envvar="HF_SENTINEL_EXCERPTS",
+    help="Quote rows in the report; leave out for private data.",
+)
+
+
+def _from_environment(flag: str, **details: Any) -> Callable[[F], F]:
+    return click.option(flag, envvar="HF_SENTINEL_" + flag[2:].upper().replace("-", "_"), **details)
+
+
+def dataset_options(command: F) -> F:
+    number = {"type": click.IntRange(1), "metavar": "N"}
+    options = [
+        click.option("--model", metavar="M", help="A Hub name or folder to measure limits on. No weights are fetched."),
+        _from_environment("--task", metavar="T", help="The task, if the guess from the columns is wrong."),
+        click.option("--tokenizer", metavar="T", help="A Hub name or folder, if it is not the model's."),
+        _from_environment("--vocab-size", help="Token ids, and per-token labels, must be below this.", **number),
+        _from_environment("--max-length", help="The most tokens in a row.", **number),
+        _from_environment("--num-labels", help="Class labels must be below this.", **number),
+        click.option("--split", multiple=True, metavar="S", help="Only this split. Repeatable."),
+        _from_environment("--ignore", multiple=True, metavar="RULE", help="Leave a rule out. Repeatable."),
+        click.option(
+            "--column", multiple=True, metavar="ROLE=NAME", help="Name a column, as in labels=category or text=a+b."
+        ),
+        _from_environment("--id-column", metavar="NAME", help="A column to show beside row numbers."),
+        _from_environment(
+            "--scan-seconds", type=click.FloatRange(0), default=10, metavar="S", help="Time for heavy float columns."
+        ),
+        _from_environment("--trust-remote-code", is_flag=True, help="Run the model's own code."),
+        click.option("--strict", is_flag=True, help="Count warnings as errors."),
+        excerpts_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def inspection_of(dataset: str, given: dict[str, Any], ranks: "Ranks | None" = None) -> "Inspection":
+    _start_numpy_quickly()
+    from hf_sentinel import api
+    from hf_sentinel.scan.options import Options
+
+    given = dict(given)
+    pairs = given.pop("column")
+    for pair in pairs:
+        if "=" not in pair:
+            raise InputError(f"--column takes ROLE=NAME, as in labels=category, not {pair!r}")
+    model, splits, ignore = given.pop("model"), settings.names(given.pop("split")), settings.names(given.pop("ignore"))
+    options = Options(ignore=ignore, columns=dict(pair.split("=", 1) for pair in pairs), **given)
+    return api.inspect(dataset, options, model=model, splits=splits, ranks=ranks)
+
+
+def _start_numpy_quickly() -> None:
+    """OpenBLAS starts threads that spin while the rest is imported, and a scan multiplies no matrices."""
+    if "numpy" not in sys.modules and "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        import numpy  # noqa: F401
+
+        del os.environ["OPENBLAS_NUM_THREADS"]
+
+
+def terminal() -> dict[str, Any]:
+    """How to render for stdout."""
+    wanted = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    color = not os.environ.get("NO_COLOR") and (wanted or bool(os.environ.get("FORCE_COLOR")))
+    return {"color": color, "width": shutil.get_terminal_size((120, 24)).columns}
+
+
+def emit(report: "Report", form: str) -> None:
+    from hf_sentinel.report.text import render
+
+    if form == "html":
+        click.echo(report.to_html().encode("ascii", "xmlcharrefreplace").decode())
+    else:
+        click.echo(report.to_json() if form == "json" else render(report, **terminal()), color=True)

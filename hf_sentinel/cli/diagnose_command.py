@@ -1,0 +1,22 @@
+import click
+
+from hf_sentinel.cli.common import emit, excerpts_option, format_option
+
+
+@click.command("diagnose")
+@click.argument("output_dir")
+@click.option(
+    "--rerun", is_flag=True, help="If nothing is proven, run the recorded command again up to the failing step."
+)
+@click.option("--trust", is_flag=True, help="Load a record that another user wrote. This runs their code.")
+@excerpts_option
+@format_option
+def command(output_dir: str, rerun: bool, trust: bool, excerpts: bool, form: str) -> None:
+    """Say how the run in OUTPUT_DIR ended and, if it failed, why."""
+    from hf_sentinel.api import diagnose
+
+    report = diagnose(output_dir, rerun=rerun, trust=trust)
+    if not excerpts:
+        report.hide_excerpts()
+    emit(report, form)
+    raise click.exceptions.Exit(int(report.status in ("failed", "stopped")))

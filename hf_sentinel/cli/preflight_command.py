@@ -1,0 +1,25 @@
+from typing import Any
+
+import click
+
+from hf_sentinel.cli.common import dataset_options, emit, format_option, inspection_of
+
+
+@click.command("preflight")
+@click.argument("dataset")
+@dataset_options
+@format_option
+def command(dataset: str, form: str, strict: bool, **options: Any) -> None:
+    """Check every row of DATASET against a model's limits.
+
+    DATASET is a save_to_disk folder, an Arrow, Parquet, JSON Lines, JSON or CSV file, a folder or glob of
+    those, or a Hub name. With no model or limits, only the rules that need none are run.
+    """
+    from hf_sentinel.ranks import Ranks
+
+    ranks = Ranks.launched()
+    report = inspection_of(dataset, options, ranks).run()
+    if ranks.rank == 0:
+        emit(report, form)
+    ranks.any(False)  # A launcher ends every rank as soon as one exits with an error.
+    raise click.exceptions.Exit(int(bool(report.findings if strict else report.errors)))

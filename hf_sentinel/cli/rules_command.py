@@ -1,0 +1,29 @@
+import json
+
+import click
+
+
+@click.command("rules")
+@click.argument("rule", required=False)
+@click.option(
+    "--format", "form", type=click.Choice(["text", "json", "markdown"]), default="text", help="The form of the list."
+)
+def command(rule: str | None, form: str) -> None:
+    """List the rules, or explain RULE."""
+    from hf_sentinel.rules import all_rules, rule_named
+
+    chosen = [rule_named(rule)] if rule else list(all_rules().values())
+    if form == "json":
+        click.echo(
+            json.dumps(
+                [{"rule": one.name, "severity": one.severity, "documentation": one.documentation} for one in chosen],
+                indent=2,
+            )
+        )
+    elif form == "markdown":
+        click.echo("\n\n".join(f"## {one.name}\n\nAt most: {one.severity}. {one.documentation}" for one in chosen))
+    elif rule:
+        click.echo(f"{rule} (at most: {chosen[0].severity})\n\n{chosen[0].documentation}")
+    else:
+        for one in chosen:
+            click.echo(f"{one.name:<24}{one.severity:<9}{one.documentation.splitlines()[0]}")

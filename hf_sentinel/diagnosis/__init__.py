@@ -1,0 +1,1 @@
+"""After a crash: replay the recorded batches in a fresh process, and prove a verdict."""

@@ -1,0 +1,94 @@
+"""The parent's end of a replay: it puts trials to the worker, within the time that a diagnosis may take."""
+
+import time
+from typing import Any
+
+from hf_sentinel.diagnosis.bisect import UNDECIDED, Oracle, Outcome, OutOfProbes
+from hf_sentinel.diagnosis.crash import Crash
+from hf_sentinel.diagnosis.trial import History, Row, Trial
+from hf_sentinel.failure import Failure
+from hf_sentinel.probe.worker import ProbeDied, Worker
+
+_HANG_SECONDS = 5
+"""After a hang, a step that takes this much longer than a control's counts as hanging too."""
+
+
+class Bench:
+    def __init__(self, crash: Crash, capsule: bytes, deadline: float, *, gpu: bool = False) -> None:
+        self.crash, self.record, self._deadline = crash, crash.record, deadline
+        self.device = "cuda" if gpu else "cpu"
+        watch_gradients = crash.failure.kind == "non-finite"
+        self.worker = Worker(
+            "hf_sentinel.diagnosis.replayer:Replayer", self.record.path, capsule, self.device, watch_gradients, gpu=gpu
+        )
+        self.probes = 0
+
+    def call(self, method: str, *args: Any, seconds: float = float("inf")) -> Any:
+        try:
+            self.worker.start(self._time_left())
+            return self.worker.call(method, *args, timeout=min(seconds, self._time_left()))
+        except ProbeDied:
+            self._time_left()
+            raise
+
+    def _time_left(self) -> float:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise OutOfProbes
+        return left
+
+    def reach(self, history: History) -> tuple[Failure | None, list[str]]:
+        try:
+            return self.call("reach", history)
+        except ProbeDied as death:
+            return death.failure, []
+
+    def run(self, trial: Trial) -> Failure | str | None:
+        self.probes += 1
+        # Starting, and stepping to the weights, come first: a death there is not the trial's.
+        self.worker.start(self._time_left())
+        if trial.history and self.reach(trial.history)[0]:
+            return UNDECIDED
+        try:
+            result = self.call(
+                "run", trial, seconds=_HANG_SECONDS if self.crash.failure.kind == "hang" else float("inf")
+            )
+        except ProbeDied as death:
+            return death.failure
+        if isinstance(result, Failure) and result.kind == "device":
+            self.worker.reset()
+        return result
+
+    def outcome(self, trial: Trial) -> Outcome:
+        result = self.run(trial)
+        return result.signature if isinstance(result, Failure) else result
+
+    def oracle(self, trial: Trial) -> Oracle[Row]:
+        return Oracle(lambda rows: self.outcome(trial._replace(rows=rows)))
+
+    def rows_of(self, number: int) -> list[Row]:
+        batch = self.record.batches[number]
+        return [(number, place) for place in range(len(batch.ids or ()))] if batch.rows else []
+
+    def row_id(self, row: Row) -> int:
+        return (self.record.batches[row[0]].ids or [])[row[1]]
+
+    def controls(self, number: int, *, before_step: int | None = None) -> list[list[Row]]:
+        """Three disjoint groups: rows of completed steps, else spare rows, else the other rows on record."""
+        suspect, in_flight = self.record.batches[number], {batch.number for batch in self.crash.in_flight}
+        others = [
+            b for b in self.record.batches.values() if b.split == suspect.split and b.number != number and not b.failed
+        ]
+
+        def preference(batch: Any) -> tuple[int, int]:
+            completed = 0 < batch.number < min(in_flight | {number}) and batch.step < (before_step or batch.step + 1)
+            return 0 if completed else 1 if batch.number < 0 else 2, abs(batch.number - number)
+
+        size, taken, pool = len(suspect.ids or ()), set(suspect.ids or ()), []
+        for batch in sorted(others, key=preference):
+            for row in self.rows_of(batch.number):
+                if len(pool) < 3 * size and self.row_id(row) not in taken:
+                    taken.add(self.row_id(row))
+                    pool.append(row)
+        pool += self.rows_of(number) if len(pool) < 3 else []
+        each = min(size, max(len(pool) // 3, 1))
+        return [pool[start : start + each] for start in range(0, min(3 * each, len(pool)), each)]

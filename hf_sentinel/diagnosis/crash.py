@@ -1,0 +1,115 @@
+"""From the records of an attempt to its first failure, and the batches that were in flight."""
+
+import re
+import socket
+from dataclasses import dataclass
+from functools import cached_property
+
+from hf_sentinel import process
+from hf_sentinel.failure import Failure
+from hf_sentinel.recording import formats
+from hf_sentinel.recording.formats import Batch
+from hf_sentinel.recording.record import Record
+
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV", "access violation": "SIGSEGV", "stack overflow": "SIGSEGV", "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS", "Illegal instruction": "SIGILL", "Floating": "SIGFPE",
+}  # fmt: skip
+_LATE_BATCHES = 8
+IN_A_STEP = ("forward", "backward", "optimizer", "evaluation", "step")
+
+
+@dataclass
+class Crash:
+    record: Record
+    failure: Failure
+
+    @property
+    def from_outside(self) -> bool:
+        return self.failure.type == "SIGTERM" or self.failure.kind == "peer"
+
+    @property
+    def raised(self) -> bool:
+        return self.record.ending is not None
+
+    @property
+    def surfaces_late(self) -> bool:
+        """Kernels run behind the host, and corrupted memory fails when it is next used."""
+        return self.failure.kind == "device" or (self.failure.kind == "signal" and not self.raised)
+
+    @cached_property
+    def in_flight(self) -> list[Batch]:
+        """The suspects, in the order in which to try them."""
+        record, status = self.record, self.record.status
+        recorded = [batch for number, batch in sorted(record.batches.items()) if number > 0]
+        if recorded and recorded[-1].failed and self.failure.kind != "device":
+            return recorded[-1:]
+        begun = [batch for batch in recorded if batch.number <= status.batch]
+        if self.surfaces_late:
+            late = [
+                batch
+                for batch in begun
+                if (batch.split == "train" and batch.step >= status.step - 1) or batch in begun[-_LATE_BATCHES:]
+            ]
+            return late if self.failure.kind == "device" else late[::-1]
+        if status.phase == "optimizer":
+            return [batch for batch in begun if batch.step == status.step and batch.split == "train"]
+        return [batch for batch in begun[-1:] if batch.number == status.batch and status.phase in IN_A_STEP]
+
+    @property
+    def suspects(self) -> list[int]:
+        status = self.record.status
+        current = [batch for batch in self.in_flight if batch.split == status.split]
+        if self.failure.kind != "device":
+            current = [batch for batch in current if batch.step == status.step]
+        return sorted({row for batch in current for row in batch.ids or ()} | set(status.fetching or ()))
+
+
+def first_crashes(records: list[Record]) -> list[Crash]:
+    """The ranks that failed by themselves, earliest first. The rest only noticed, or were ended by the launcher."""
+    crashes = [Crash(record, failure) for record in records if (failure := _failure_of(record))]
+
+    def weight(crash: Crash) -> int:
+        if crash.from_outside:
+            return 3 if crash.failure.type == "SIGTERM" else 2
+        return int(crash.failure.kind == "killed")
+
+    def moment(crash: Crash) -> float:
+        return crash.record.ending.time if crash.record.ending else crash.record.last_sign_of_life
+
+    lowest = min(map(weight, crashes), default=0)
+    return sorted((crash for crash in crashes if weight(crash) == lowest), key=moment)
+
+
+def _failure_of(record: Record) -> Failure | None:
+    seen, fault = record.exit, record.text(formats.FAULT)
+    if seen and seen.hung:
+        return Failure(kind="hang", type="hang", message=seen.description, stack=stack_in(record.text(formats.STACKS)))
+    if record.ending:
+        return record.ending.failure
+    if header := re.search(r"(?:Fatal Python error|Windows fatal exception): (.*)", fault):
+        name = next((name for text, name in _SIGNALS.items() if text in header[1]), "a fatal error")
+        asserted = bool(seen and seen.asserts)
+        return Failure(kind="device" if asserted else "signal", type=name, message=header[1], stack=stack_in(fault))
+    if terminated := record.text(formats.TERMINATED):
+        return Failure(kind="killed", type="SIGTERM", message="the process was told to end", stack=stack_in(terminated))
+    before, now = record.meta.oom_kills, process.oom_kills() if record.meta.host == socket.gethostname() else None
+    if seen.oom_killed if seen else before is not None and now is not None and now > before:
+        return Failure(kind="memory", type="SIGKILL", message="the host's OOM-kill counter rose since the run began")
+    if seen and seen.description:
+        return Failure(
+            kind="killed", type=seen.signal or "silent exit", message=f"the job ended with {seen.description}"
+        )
+    return Failure(kind="killed", type="SIGKILL or a silent exit", message="the process left no exception and no stack")
+
+
+def stack_in(dump: str) -> str:
+    """The frames of the thread that crashed, outermost first like a traceback."""
+    blocks = [block for block in re.split(r"\n(?=\S)", dump) if "File " in block]
+    current = next((block for block in blocks if block.startswith("Current thread")), blocks[-1] if blocks else "")
+    frames = [
+        line
+        for line in current.splitlines()
+        if line.lstrip().startswith("File ") and "/torch/nn/modules/module.py" not in line
+    ]
+    return "\n".join(reversed(frames[:12]))

@@ -1,0 +1,191 @@
+"""One crash, from its record to a report."""
+
+import time
+from contextlib import suppress
+from itertools import accumulate
+
+from hf_sentinel.diagnosis import verdicts
+from hf_sentinel.diagnosis.bench import Bench
+from hf_sentinel.diagnosis.bisect import Flaky, OutOfProbes
+from hf_sentinel.diagnosis.crash import Crash
+from hf_sentinel.diagnosis.ladder import Ladder, Proof
+from hf_sentinel.diagnosis.location import locate
+from hf_sentinel.diagnosis.without_replay import another_attempt_passed, by_the_rules, longest_rows, recorded_rows
+from hf_sentinel.messages import InputError, counted
+from hf_sentinel.probe.worker import ProbeDied, ProbeError
+from hf_sentinel.recording import formats, trust
+from hf_sentinel.report import Diagnosis, Example, Finding, Report
+from hf_sentinel.report.data import Verdict
+
+_PROBE_TROUBLE = (ProbeDied, ProbeError, InputError, OutOfProbes, Flaky)
+
+
+class Inquest:
+    def __init__(self, crash: Crash, *, seconds: float, trust_capsule: bool = False, gpu: bool = False) -> None:
+        """With no `seconds` nothing is replayed. `gpu` allows a last replay on the device."""
+        self._crash, self._record, self._seconds, self._gpu = crash, crash.record, seconds, gpu
+        self._trust_capsule, self._trusted = trust_capsule, True
+        status, failure = crash.record.status, crash.failure
+        self._diagnosis = Diagnosis(
+            verdict="inconclusive", cause="", split=status.split, step=status.step, phase=status.phase, rank=crash.record.meta.rank,
+            failure=str(failure), device_lost=failure.kind == "device", stack=None if crash.raised else failure.stack or None,
+            checkpoint=next(sorted(crash.record.checkpoints.items(), reverse=True), (0, None))[1],
+        )  # fmt: skip
+        self._evidence = self._diagnosis.evidence
+        self._findings: list[Finding] = []
+
+    def report(self) -> Report:
+        diagnosis, record = self._diagnosis, self._record
+        self._evidence += record.exit.asserts if record.exit else []
+        diagnosis.verdict = self._evident() or self._by_replay()
+        diagnosis.cause = diagnosis.cause or verdicts.CAUSES[diagnosis.verdict]
+        if diagnosis.verdict in ("inconclusive", "not-reproduced"):
+            diagnosis.suspects = self._crash.suspects
+        if not diagnosis.rows:
+            diagnosis.stack = self._crash.failure.stack or None
+        diagnosis.next = verdicts.next_step(diagnosis, self._crash, replayed=self._seconds > 60, trusted=self._trusted)
+        report = Report(findings=self._findings, diagnosis=diagnosis, dataset=record.meta.dataset, status="failed")
+        if not record.meta.excerpts:
+            report.hide_excerpts()
+        return report
+
+    def _evident(self) -> Verdict | None:
+        """The verdicts that need no replay."""
+        crash, diagnosis = self._crash, self._diagnosis
+        if crash.failure.kind == "memory":
+            diagnosis.suspects = longest_rows(crash)
+            self._evidence.append(f"the run ended with {crash.failure}")
+            return "out-of-memory"
+        if crash.from_outside:
+            diagnosis.cause = "the run was ended from outside, or by a rank whose record is not here"
+            self._evidence.append("no recorded rank failed by itself")
+            return "inconclusive"
+        if diagnosis.phase == "metrics" and crash.raised and not crash.surfaces_late:
+            diagnosis.cause = "compute_metrics raised; no row is at fault"
+            if verdicts.decoded_ignore_index(crash):
+                diagnosis.cause = (
+                    "compute_metrics was given -100, with which Trainer pads predictions as well as labels"
+                )
+            self._evidence.append("every batch of the evaluation had passed")
+            return "bad-setup"
+        failed = next((batch for batch in crash.in_flight if batch.failed == "dataset"), None)
+        if failed:
+            diagnosis.split, rows = failed.split, failed.unreadable or []
+            others_read = len(set(rows)) < len(set(failed.ids or ())) or len(self._record.batches) > 1
+            if rows and others_read:
+                diagnosis.rows, diagnosis.cause = (
+                    sorted(set(rows)),
+                    "the dataset raises when it is asked for the named rows",
+                )
+                self._evidence.append("asked for alone they raise again, and other rows can be read")
+                return "bad-sample"
+            self._evidence.append("the dataset raised, but not for particular rows")
+            return "inconclusive"
+        if crash.raised and not crash.in_flight:
+            self._evidence.append(
+                f"it was raised outside the model's step, at {crash.failure.site or 'an unknown line'}"
+            )
+            return "inconclusive"
+        return None
+
+    def _by_replay(self) -> Verdict:
+        crash, ran, reproduced = self._crash, False, False
+        deadline = time.monotonic() + self._seconds
+        capsule = self._capsule() if self._seconds and crash.in_flight else None
+        if not crash.in_flight:
+            self._evidence.append("no recorded batch was in the model when it ended")
+        for on_gpu in [False, *([True] if self._gpu and self._record.meta.device == "cuda" else [])] if capsule else []:
+            bench = Bench(crash, capsule or b"", deadline, gpu=on_gpu)
+            with bench.worker:
+                ladder = Ladder(bench, self._evidence)
+                proof = ladder.climb()
+                self._diagnosis.probes += bench.probes
+                if proof:
+                    self._accept(proof, bench)
+                    return proof.verdict
+                ran, reproduced = ran or ladder.ran, reproduced or ladder.reproduced
+        if (reproduced or not ran) and (found := by_the_rules(crash)):
+            batch, self._findings = found
+            self._evidence.append("the recorded batch breaks a limit of the model, which is proof without a replay")
+            self._blame(batch, sorted({row for finding in self._findings for row in finding.rows}))
+            return "bad-sample"
+        if not reproduced and (other := another_attempt_passed(crash)):
+            self._evidence.append(f"{other} had the same model, seed and batch at this step, and got past it")
+            return "not-reproduced"
+        if not self._seconds:
+            self._evidence.append("nothing was replayed yet, since the launcher ends all ranks after a crash")
+        return "inconclusive"
+
+    def _capsule(self) -> bytes | None:
+        try:
+            content, own = trust.opened(self._record.shared(formats.CAPSULE).read_bytes())
+        except OSError:
+            self._evidence.append("the model is not in the record, so nothing can be replayed")
+            return None
+        self._trusted = own or self._trust_capsule
+        if not self._trusted:
+            self._evidence.append(
+                "the recorded model is not signed with your key (another user's, or damaged), so it was not loaded"
+            )
+        return content if self._trusted else None
+
+    def _blame(self, batch: formats.Batch, rows: list[int]) -> None:
+        diagnosis = self._diagnosis
+        if batch.step != diagnosis.step:
+            self._evidence.append(f"the failure surfaced at step {diagnosis.step}")
+        diagnosis.rows, diagnosis.split, diagnosis.step, diagnosis.epoch = rows, batch.split, batch.step, batch.epoch
+        finding = next((finding for finding in self._findings if finding.examples), None)
+        if finding:
+            example = finding.examples[0]
+            diagnosis.column, diagnosis.position = finding.column, example.position
+            row = dict(zip(batch.ids or (), recorded_rows(batch))).get(example.row)  # type: ignore[arg-type]
+            if isinstance(row, dict) and "seq_lengths" in row and example.position is not None:
+                diagnosis.segment = sum(end <= example.position for end in accumulate(row["seq_lengths"]))
+
+    def _accept(self, proof: Proof, bench: Bench) -> None:
+        diagnosis = self._diagnosis
+        diagnosis.cause = proof.cause
+        if proof.trial is None:
+            if other := another_attempt_passed(self._crash):
+                self._evidence.append(f"{other} got past the same batch too")
+            return
+        with suppress(*_PROBE_TROUBLE):
+            folder = self._record.path.parent / "reproducer"
+            bench.call("export", proof.trial, folder, tuple(proof.rows) if proof.verdict == "bad-update" else ())
+            diagnosis.reproducer = str(folder / "reproduce.py")
+        if not proof.rows:
+            return
+        batch, rows = self._record.batches[proof.rows[0][0]], sorted({bench.row_id(row) for row in proof.rows})
+        if proof.verdict != "bad-update":
+            with suppress(*_PROBE_TROUBLE):
+                self._findings = bench.call("findings", batch.number, tuple(proof.rows), tuple(proof.control))
+        if proof.verdict == "bad-combination":
+            setup = next((finding.message for finding in self._findings if not finding.rows), None)
+            if setup or proof.setup_at_fault:
+                diagnosis.cause = (
+                    f"the set-up is at fault, not these rows: {setup or 'other rows fail together in the same way'}"
+                )
+        elif rest := [
+            row for row in proof.rows if not any(bench.row_id(row) in finding.rows for finding in self._findings)
+        ]:
+            self._findings.append(self._unexplained(proof, bench, rest))
+        self._blame(batch, rows)
+
+    def _unexplained(self, proof: Proof, bench: Bench, rows: list[tuple[int, int]]) -> Finding:
+        assert proof.trial
+        split, column, position = self._record.batches[rows[0][0]].split, None, None
+        examples = [Example(row=bench.row_id(row)) for row in rows[:3]]
+        with suppress(*_PROBE_TROUBLE):
+            if proof.verdict == "bad-sample" and not proof.trial.sliced and self._crash.failure.kind != "hang":
+                column, position = locate(bench, proof.trial, rows[0], proof.control[0])
+        examples[0].position = position
+        with suppress(*_PROBE_TROUBLE):
+            examples = [bench.call("example", row, example, column) for row, example in zip(rows, examples)]
+        effect = "broke the weights" if proof.verdict == "bad-update" else "made the step fail"
+        message = f'{counted(len(rows), "row")} of "{split}" {effect}'
+        finding = Finding(
+            rule="step-fails", severity="error", split=split, column=column, examples=examples, message=message
+        )
+        finding.set_rows(sorted({bench.row_id(row) for row in rows}))
+        finding.fix = f"dataset = dataset.filter(lambda _, i: i not in {finding.rows}, with_indices=True)"
+        return finding

@@ -1,0 +1,154 @@
+"""Answers trials with the recorded model. A `Worker` hosts it, and it may die of any of them."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_sentinel import process
+from hf_sentinel.contract import Contract
+from hf_sentinel.contract.live import portable
+from hf_sentinel.contract.measuring import measure
+from hf_sentinel.contract.vocabulary import Vocabulary, find_tokenizer, special_tokens
+from hf_sentinel.diagnosis import reproducer
+from hf_sentinel.diagnosis.batches import Batches, numeric_columns
+from hf_sentinel.diagnosis.bisect import UNDECIDED
+from hf_sentinel.diagnosis.trial import History, Row, Trial
+from hf_sentinel.diagnosis.weights import Weights, random_like
+from hf_sentinel.failure import NON_FINITE_GRADIENTS, Failure
+from hf_sentinel.messages import InputError
+from hf_sentinel.probe.hollow import Undecided
+from hf_sentinel.probe.subject import Subject
+from hf_sentinel.recording.record import Record
+from hf_sentinel.report import Example, Finding
+from hf_sentinel.rules import select
+from hf_sentinel.scan.examples import Describer
+from hf_sentinel.scan.guard import Guard
+
+_COPIES_OF_TRAINABLE_WEIGHTS = 4  # The weights, their gradients, and Adam's two moments.
+
+
+class Replayer:
+    def __init__(self, path: Path, capsule: bytes, device: str, watch_gradients: bool) -> None:
+        self._record, self._capsule = Record(path), pickle.loads(capsule)
+        self._device, self._watch_gradients = device, watch_gradients
+        self._hollow = Subject.unpack(self._capsule) if device == "cpu" else None
+        self._real: tuple[Subject, Weights] | None = None
+        self._batches = Batches(self._record, (self._hollow or self._with_weights()[0]).collators)
+
+    def _with_weights(self) -> tuple[Subject, Weights]:
+        if self._real is None:
+            parameters = list(self._hollow.model.parameters()) if self._hollow else []
+            needed = sum(
+                p.numel() * p.element_size() * (_COPIES_OF_TRAINABLE_WEIGHTS if p.requires_grad else 1)
+                for p in parameters
+            )
+            if needed > 0.6 * process.available_memory():
+                raise InputError(f"its {needed / 1e9:.0f} GB of weights and optimizer state do not fit in free memory")
+            torch.manual_seed(0)
+            subject = Subject.unpack(self._capsule, random_like, self._device)
+            self._real = (
+                subject,
+                Weights(subject, self._capsule, self._record, Batches(self._record, subject.collators)),
+            )
+        return self._real
+
+    def reach(self, history: History) -> tuple[Failure | None, list[str]]:
+        """Step to these weights. Returns what failed on the way, and any doubt that they are the run's."""
+        weights = self._with_weights()[1]
+        try:
+            weights.reach(history)
+        except Exception as error:
+            if history.steps == history.anchor:
+                raise  # The anchor did not load, which says nothing of the stream.
+            return Failure.of(error), weights.doubts
+        return None, weights.doubts
+
+    def run(self, trial: Trial) -> Failure | str | None:
+        training = self._record.batches[trial.batch].split == "train"
+        if trial.history is not None:
+            self._with_weights()[1].reach(trial.history)
+        error: BaseException | None
+        try:
+            batch = self._batches.build(trial)
+            if trial.history is not None:
+                return self._run_with_weights(trial, batch, training)
+            assert self._hollow
+            error = self._hollow.run_hollow(batch, training=training)
+        except (Exception, Undecided) as raised:
+            error = raised
+        return Failure.of(error) if isinstance(error, Exception) else error and UNDECIDED
+
+    def _run_with_weights(self, trial: Trial, batch: Any, training: bool) -> Failure | None:
+        subject, weights = self._with_weights()
+        buffers = {
+            name: tensor.clone()
+            for name, tensor in weights.tensors.items()
+            if not isinstance(tensor, torch.nn.Parameter)
+        }
+        weights.seed(self._record.batches[trial.batch].step)
+        try:
+            with subject.configs_restored():
+                if not training:
+                    subject.forward(batch, training=False)
+                    return None
+                weights.backward([batch], [False])
+        finally:
+            weights.assign(buffers)  # One NaN batch would otherwise stay in a running mean.
+        gradients = [parameter.grad for parameter in subject.model.parameters() if parameter.grad is not None]
+        broken = self._watch_gradients and not all(gradient.isfinite().all() for gradient in gradients)
+        return NON_FINITE_GRADIENTS if broken else None
+
+    def columns(self, row: Row) -> dict[str, tuple[int, ...]]:
+        return numeric_columns(self._batches.row(row))
+
+    def _describer(self, labels_are_tokens: bool) -> tuple[Describer, Any]:
+        subject = self._hollow or self._with_weights()[0]
+        tokenizer = find_tokenizer(subject.tokenizer, *subject.collators.values())
+        vocabulary = None if tokenizer is None else Vocabulary.of(tokenizer)
+        return Describer(vocabulary, self._record.meta.id_column, labels_are_tokens), tokenizer
+
+    def example(self, row: Row, example: Example, column: str | None) -> Example:
+        return self._describer(False)[0].fill(example, self._batches.row(row), column, column)
+
+    def findings(self, number: int, rows: tuple[Row, ...], control: tuple[Row, ...]) -> list[Finding]:
+        """What the rules say of rows that a replay has convicted."""
+        recorded = self._record.batches[number]
+
+        def collate(some: Any) -> Any:
+            try:
+                return self._batches.collate(
+                    [dict(row) if isinstance(row, dict) else row for row in some], recorded.split
+                )
+            except (Exception, Undecided) as error:
+                return Exception(str(error))
+
+        contract = self._record.contract or Contract()
+        if self._hollow and not contract.model:
+            samples = [collate([self._batches.row(row)]) for row in (*control[:2], *rows[:1])]
+            contract = measure(self._hollow, [portable(sample) for sample in samples if hasattr(sample, "keys")])
+        describer, tokenizer = self._describer(contract.predicts_tokens)
+        if tokenizer is not None:
+            contract.tokens = special_tokens(tokenizer)
+        guilty = [self._batches.row(row) for row in rows]
+        numbers = [(self._record.batches[n].ids or [])[place] for n, place in rows]
+        guard = Guard(select(), contract, describer)
+        batch = collate(guilty)
+        traced = guard.trace(
+            batch,
+            guilty,
+            numbers,
+            collate,
+            split=recorded.split,
+            training=recorded.split == "train",
+            noun="convicted rows",
+        )
+        return [finding for finding in traced.findings if finding.rule != "collator-fails"]
+
+    def export(self, trial: Trial, folder: Path, update: tuple[Row, ...]) -> None:
+        """`update` are rows to train on first."""
+        weights = self._with_weights()[1] if trial.history and trial.history.anchor is not None else None
+        if weights and trial.history:
+            weights.reach(trial.history)
+        reproducer.write(folder, self._record, self._capsule, self._batches, trial, weights, update)

@@ -1,0 +1,112 @@
+"""A folder that makes a proven failure happen again in a fresh process."""
+
+import json
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_sentinel import process
+from hf_sentinel.diagnosis.batches import Batches
+from hf_sentinel.diagnosis.trial import Row, Trial
+from hf_sentinel.diagnosis.weights import Weights, random_like
+from hf_sentinel.probe.capsule import Capsule
+from hf_sentinel.probe.subject import Subject
+from hf_sentinel.recording.anchors import weights_of
+from hf_sentinel.recording.codec import Encoder, decode
+from hf_sentinel.recording.record import Record
+
+_LARGEST_WEIGHTS = 1 << 30
+_SCRIPT = '''"""Runs the smallest case that fails. rows.json shows its rows.
+
+capsule.pkl holds the model's code without its weights, and loading it runs that code: only run a
+reproducer from someone you trust.
+"""
+
+from pathlib import Path
+
+from hf_sentinel.diagnosis.reproducer import Case
+
+case = Case(Path(__file__).resolve().parent)  # case.model, case.rows, case.collator
+case.step(case.batch())
+print("The step passed.")
+'''
+
+
+def write(
+    folder: Path,
+    record: Record,
+    capsule: Capsule,
+    batches: Batches,
+    trial: Trial,
+    weights: Weights | None,
+    update: tuple[Row, ...],
+) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    recorded, rows = record.batches[trial.batch], batches.rows(trial)
+    window = record.windows.get(record.batches[update[0][0]].step) if update else None
+    case = {
+        "split": recorded.split,
+        "rows": rows,
+        "batch": batches.build(trial) if trial.sliced or (trial.rows is None and recorded.collated) else None,
+        "update": [batches.row(row) for row in update],
+        "rates": window.rates if window else [],
+    }
+    (folder / "case.msgpack").write_bytes(Encoder().encode(case))
+    (folder / "capsule.pkl").write_bytes(pickle.dumps(capsule))
+    readable = {key: case[key] for key in ("update", "rows") if case[key]}
+    (folder / "rows.json").write_text(
+        json.dumps(readable, default=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v))
+    )
+    if weights and sum(t.numel() * t.element_size() for t in weights.tensors.values()) <= _LARGEST_WEIGHTS:
+        optimizer = weights.optimizer.state_dict() if update else None
+        torch.save(({name: t.detach() for name, t in weights.tensors.items()}, optimizer), folder / "weights.pt")
+    (folder / "reproduce.py").write_text(_SCRIPT)
+
+
+class Case:
+    def __init__(self, folder: Path) -> None:
+        capsule = pickle.loads((folder / "capsule.pkl").read_bytes())
+        self._case = decode((folder / "case.msgpack").read_bytes(), tensors=True)
+        self._subject = Subject.unpack(capsule)
+        size = sum(parameter.numel() * parameter.element_size() for parameter in self._subject.model.parameters())
+        self._hollow = 4 * size > process.available_memory()
+        if not self._hollow:
+            torch.manual_seed(0)
+            self._subject = Subject.unpack(capsule, random_like)
+        self.model, self.rows = self._subject.model, self._case["rows"]
+        collators = self._subject.collators
+        self.collator = collators.get(self._case["split"]) or next(iter(collators.values()), None)
+        if (folder / "weights.pt").exists() and not self._hollow:
+            tensors, optimizer = torch.load(folder / "weights.pt", map_location="cpu", weights_only=True)
+            for name, tensor in weights_of(self.model).items():
+                tensor.data = tensors[name]
+            if optimizer:
+                self._train_on_update(capsule, optimizer)
+
+    def _train_on_update(self, capsule: Capsule, state: dict[str, Any]) -> None:
+        optimizer = self._subject.new_optimizer(capsule)
+        optimizer.load_state_dict(state)
+        for group, rate in zip(optimizer.param_groups, self._case["rates"]):
+            group["lr"] = rate
+        self._subject.forward(self.collator(self._case["update"])).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._subject.trainer.args.max_grad_norm or torch.inf)
+        optimizer.step()
+        self.model.zero_grad()
+
+    def batch(self) -> Any:
+        return self._case["batch"] or self.collator(self.rows)
+
+    def step(self, batch: Any) -> None:
+        training = self._case["split"] == "train"
+        if self._hollow:
+            if error := self._subject.run_hollow(batch, training=training):
+                raise error
+            return
+        loss = self._subject.forward(batch, training=training)
+        if training and loss.requires_grad:
+            loss.backward()
+        for name, parameter in self.model.named_parameters():
+            if parameter.grad is not None and not parameter.grad.isfinite().all():
+                raise FloatingPointError(f"the gradient of {name} is not finite")

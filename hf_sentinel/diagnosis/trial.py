@@ -1,0 +1,36 @@
+"""One question to the replaying process."""
+
+from typing import NamedTuple
+
+Row = tuple[int, int]
+"""A recorded batch's number, and a place in it."""
+
+
+class History(NamedTuple):
+    """Which weights: those of an anchor, stepped through the recorded stream."""
+
+    anchor: int | None
+    """None for random weights."""
+    steps: int
+    replaced: tuple[tuple[Row, Row], ...] = ()
+    """Rows of the stream, each with the row that is trained in its place."""
+
+
+class Edit(NamedTuple):
+    """A row with only some of its values; the rest come from a control row."""
+
+    control: Row
+    columns: tuple[str, ...]
+    positions: tuple[int, ...] | None = None
+    length: int | None = None
+
+
+class Trial(NamedTuple):
+    batch: int
+    """The recorded batch that gives the split, mode and random state, and, without `rows`, the tensors."""
+    rows: tuple[Row, ...] | None = None
+    history: History | None = None
+    """None for the hollow model."""
+    sliced: bool = False
+    """Take the rows from the recorded tensors, because collating again would not give the same values."""
+    edit: Edit | None = None

@@ -1,0 +1,75 @@
+"""Each verdict in words: its cause, and what to do next."""
+
+from hf_sentinel.diagnosis.crash import Crash
+from hf_sentinel.report import Diagnosis
+from hf_sentinel.report.data import Verdict
+from hf_sentinel.report.text import shell_word
+from hf_sentinel.rules.ignore_index_decoded import FIX as REPLACE_IGNORED
+
+CAUSES: dict[Verdict, str] = {
+    "bad-sample": "the step fails on the content of the named rows",
+    "bad-combination": "these rows fail only when they share a batch",
+    "bad-update": "the failing batch is innocent: training on the named rows broke the weights",
+    "bad-setup": "the step fails whatever the rows: the model, its settings or the environment is at fault",
+    "out-of-memory": "memory ran out; the longest rows are suspects, not culprits",
+    "not-reproduced": "the same step passes, so the data is not to blame; look at the machine",
+    "inconclusive": "no cause was proven",
+}
+
+
+def after_bad_rows(output_dir: object, checkpoint: str | None) -> str:
+    look = f"hf-sentinel show {shell_word(output_dir)}\n"
+    if not checkpoint:
+        return look + 'then mend or drop the rows and start again, or train with Sentinel(on_bad_row="skip")'
+    return look + (
+        f'then resume on the unchanged dataset: Sentinel(on_bad_row="skip"), trainer.train(resume_from_checkpoint={checkpoint!r})\n'
+        "(dropping a row reshuffles the epoch, so a resumed run would repeat some rows and miss others)"
+    )
+
+
+def next_step(diagnosis: Diagnosis, crash: Crash, *, replayed: bool, trusted: bool) -> str:
+    meta, folder = crash.record.meta, shell_word(output_dir(crash))
+    copy_test = ""
+    if crash.failure.kind == "device" and (meta.ranks > 1 or meta.devices > 1):
+        copy_test = "hf-sentinel doctor  # its GPU-to-GPU copy test: a corrupt copy asserts on clean data\n"
+    if diagnosis.verdict in ("bad-sample", "bad-update"):
+        return after_bad_rows(output_dir(crash), None if diagnosis.verdict == "bad-update" else diagnosis.checkpoint)
+    if diagnosis.verdict == "bad-combination":
+        return "check the collator, the pad token, and what the model needs of a batch; dropping these rows may not be enough"
+    if diagnosis.verdict == "out-of-memory":
+        return (
+            "lower the batch size or the length limit, raise gradient accumulation, or turn on gradient checkpointing"
+        )
+    if diagnosis.phase == "metrics":
+        return REPLACE_IGNORED if decoded_ignore_index(crash) else "mend compute_metrics; the stack shows the line"
+    if diagnosis.verdict == "bad-setup" and crash.failure.kind == "non-finite":
+        return "lower the learning rate, add warm-up, or clip the gradients; check the precision and the loss"
+    if diagnosis.verdict == "bad-setup":
+        return "hf-sentinel doctor  # then check the model's settings; the stack shows where it fails"
+    if diagnosis.verdict == "not-reproduced":
+        return (
+            copy_test or "hf-sentinel doctor\n"
+        ) + "hf-sentinel run --restarts 3 -- COMMAND  # to ride it out; --repeat N to measure it"
+    if crash.from_outside:
+        return "look at the scheduler's or launcher's log; hf-sentinel run --restarts 3 -- COMMAND resumes by itself"
+    if crash.raised and not crash.in_flight:
+        return "read the traceback: it was raised outside the model's step"
+    if not trusted:
+        return (
+            f"hf-sentinel diagnose {folder} --trust  # only if you trust whoever wrote this folder: it runs their code"
+        )
+    return copy_test + (f"hf-sentinel diagnose {folder} --rerun" if replayed else f"hf-sentinel diagnose {folder}")
+
+
+def decoded_ignore_index(crash: Crash) -> bool:
+    failure = crash.failure
+    return (
+        failure.type == "OverflowError"
+        or ("decode" in failure.stack and failure.kind == "index")
+        or "-100" in failure.message
+    )
+
+
+def output_dir(crash: Crash) -> object:
+    folder = crash.record.path.parents[1]
+    return folder.parent if folder.name == "_sentinel" else folder

@@ -1,0 +1,179 @@
+"""Real weights in the probe process: loaded from an anchor, and stepped through the recorded stream."""
+
+import copy
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from hf_sentinel.contract.declared import core
+from hf_sentinel.diagnosis.batches import Batches
+from hf_sentinel.diagnosis.trial import History, Row, Trial
+from hf_sentinel.messages import counted
+from hf_sentinel.probe.capsule import Capsule
+from hf_sentinel.probe.subject import Subject, as_tensors
+from hf_sentinel.recording import formats
+from hf_sentinel.recording.anchors import fingerprints, weights_of
+from hf_sentinel.recording.codec import decode
+from hf_sentinel.recording.record import Record
+from hf_sentinel.recording.recorder import restore_rng
+
+_MARK = 0.123046875
+"""Written into each weight before a load, to see which ones the load leaves alone. Exact in every float type."""
+
+
+def random_like(tensor: torch.Tensor) -> torch.Tensor:
+    filled = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    return filled.uniform_(-0.03, 0.03) if filled.is_floating_point() else filled
+
+
+class Weights:
+    def __init__(self, subject: Subject, capsule: Capsule, record: Record, batches: Batches) -> None:
+        self._subject, self._capsule, self._record, self._batches = subject, capsule, record, batches
+        self.tensors = weights_of(subject.model)
+        self.doubts: list[str] = []
+        """Why these may not be the weights that the run had."""
+        self._at: History | None = None
+        self._saved: tuple[History, Any] | None = None
+        self._optimizer: Any = None
+
+    def reach(self, goal: History) -> None:
+        if goal == self._at or goal.anchor is None:
+            return
+        # Steps before the first replaced row are shared with the plain stream.
+        fork = min((self._record.batches[row[0]].step - 1 for row, _ in goal.replaced), default=goal.steps)
+
+        def usable(history: History | None) -> bool:
+            return (
+                history is not None and history.anchor == goal.anchor and not history.replaced and history.steps <= fork
+            )
+
+        start, self._at = self._at, None
+        if not usable(start) and self._saved and usable(self._saved[0]):
+            start = self._saved[0]
+            self.restore(self._saved[1])
+        elif not usable(start):
+            start = History(goal.anchor, goal.anchor)
+            self._load(goal.anchor)
+        assert start
+        if goal.anchor < start.steps < goal.steps:
+            self._saved = start, self.state()
+        for step in range(start.steps + 1, goal.steps + 1):
+            self._apply(step, dict(goal.replaced))
+        self._at = goal
+
+    def state(self) -> Any:
+        changing = {n: t for n, t in self.tensors.items() if t.requires_grad or not isinstance(t, torch.nn.Parameter)}
+        return {name: tensor.detach().clone() for name, tensor in changing.items()}, copy.deepcopy(
+            self.optimizer.state_dict()
+        )
+
+    def restore(self, state: Any) -> None:
+        self.assign(state[0])
+        self.optimizer.load_state_dict(copy.deepcopy(state[1]))
+
+    @torch.no_grad()
+    def assign(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, value in tensors.items():
+            if name in self.tensors and self.tensors[name].shape == value.shape:
+                self.tensors[name].data = value.to(self.tensors[name], copy=True)
+
+    @property
+    def optimizer(self) -> Any:
+        if self._optimizer is None:
+            self._optimizer = self._subject.new_optimizer(self._capsule)
+        return self._optimizer
+
+    def _load(self, step: int) -> None:
+        record, path = self._record, Path(self._record.anchors[step])
+        parameters = {
+            n: t
+            for n, t in self.tensors.items()
+            if isinstance(t, torch.nn.Parameter) and t.numel() and t.is_floating_point()
+        }
+        self.doubts, self._optimizer = [], None
+        for tensor in parameters.values():
+            tensor.data.view(-1)[0] = _MARK
+
+        def missing() -> list[str]:
+            return [name for name, tensor in parameters.items() if tensor.data.view(-1)[0] == _MARK]
+
+        if path.is_dir():
+            self._subject.trainer._load_from_checkpoint(str(path), self._subject.model)
+            if (path / "optimizer.pt").exists() and step + 1 in record.windows:
+                self.optimizer.load_state_dict(torch.load(path / "optimizer.pt", map_location="cpu", weights_only=True))
+        else:
+            stored = load_file(path)
+            self.assign(stored)
+            for key, value in stored.items():
+                name, _, slot = key.partition("/")
+                if slot:
+                    self.optimizer.state[self.tensors[name]][slot] = value.to(
+                        self._subject.device if value.dim() else "cpu"
+                    )
+        unchanged = [name for name in missing() if step == record.meta.first_step or not parameters[name].requires_grad]
+        if unchanged and record.shared(formats.INITIAL).exists():
+            initial = load_file(record.shared(formats.INITIAL))
+            self.assign({name: initial[name] for name in unchanged if name in initial})
+            with suppress(Exception):  # What cannot be loaded is counted below.
+                self.assign(self._by_name([name for name in unchanged if name not in initial]))
+        if lost := missing():
+            self.doubts.append(f"{counted(len(lost), 'weight')} could not be loaded again ({lost[0]})")
+
+    def _by_name(self, names: list[str]) -> dict[str, torch.Tensor]:
+        """Matched by fingerprint, since wrappers rename weights and scripts change them after loading."""
+        stored = json.loads(self._record.shared(formats.FINGERPRINTS).read_text())
+        if not names:
+            return {}
+        published = weights_of(type(core(self._subject.model)).from_pretrained(stored["name"], local_files_only=True))
+        known = {fingerprint: published[name] for name, fingerprint in fingerprints(published).items()}
+        return {
+            name: known[stored["fingerprints"][name]] for name in names if stored["fingerprints"].get(name) in known
+        }
+
+    def seed(self, step: int) -> None:
+        if window := self._record.windows.get(step):
+            restore_rng(decode(window.rng, tensors=True), self._subject.device)
+        else:
+            torch.manual_seed(0)
+
+    def backward(self, batches: list[Any], weightless: list[bool]) -> None:
+        """Accumulate the gradients of one optimizer step, scaled as the run scaled them."""
+        subject, trainer = self._subject, self._subject.trainer
+        subject.model.zero_grad()
+        tensors = [as_tensors(batch, subject.device) for batch, skipped in zip(batches, weightless) if not skipped]
+        if trainer is None:
+            for batch in tensors:
+                subject.forward(batch).backward()
+            return
+        tensors, items = trainer.get_batch_samples(iter(tensors), len(tensors), subject.device)
+        trainer.current_gradient_accumulation_steps = len(batches)
+        for batch in tensors:
+            trainer.training_step(subject.model, batch, items)
+
+    def _apply(self, step: int, replaced: dict[Row, Row]) -> None:
+        record, window = self._record, self._record.windows[step]
+        batches = []
+        for number in window.batches:
+            rows = tuple((number, place) for place in range(len(record.batches[number].ids or ())))
+            changed = tuple(replaced.get(row, row) for row in rows)
+            batches.append(self._batches.build(Trial(number, None if changed == rows else changed)))
+        self.seed(step)
+        self.backward(batches, [record.batches[number].weightless for number in window.batches])
+        if self._subject.trainer is None:
+            return  # A plain loop's optimizer is not recorded.
+        limit = self._subject.trainer.args.max_grad_norm or math.inf
+        norm = float(torch.nn.utils.clip_grad_norm_(self._subject.model.parameters(), limit))
+        recorded = record.windows[step + 1].previous_norm if step + 1 in record.windows else None
+        if recorded is not None and math.isfinite(recorded) and not replaced and not self.doubts:
+            if not math.isclose(norm, recorded, rel_tol=0.02, abs_tol=1e-6):
+                self.doubts.append(
+                    f"the gradient norm of step {step} is {norm:.4g} in the replay, and was {recorded:.4g}"
+                )
+        for group, rate in zip(self.optimizer.param_groups, window.rates):
+            group["lr"] = rate
+        self.optimizer.step()

@@ -1,0 +1,91 @@
+"""The options of a watched run."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from hf_sentinel import settings
+from hf_sentinel.messages import InputError, log, unknown
+from hf_sentinel.recording.recorder import DEFAULT_RECORD_BYTES
+from hf_sentinel.scan.options import DEFAULT_SCAN_SECONDS, Options
+
+_CHOICES = {"on_bad_row": ("stop", "skip", "warn"), "record": ("batches", "ids")}
+_OTHER_VARIABLES = (
+    "cache",
+    "disable",
+    "verbosity",
+    "job",
+    "task",
+    "vocab_size",
+    "max_length",
+    "num_labels",
+    "trust_remote_code",
+)
+_PARSERS: dict[str, Any] = {
+    "preflight": settings.switch, "guard": settings.switch, "diagnose": settings.switch, "excerpts": settings.switch,
+    "ignore": settings.names, "max_skipped": int, "snapshot_steps": int, "record_bytes": int, "scan_seconds": float,
+}  # fmt: skip
+_SMALLEST_RECORD = 1 << 16
+
+
+@dataclass(kw_only=True)
+class Config:
+    on_bad_row: str = "stop"
+    preflight: bool = True
+    guard: bool = True
+    diagnose: bool = True
+    ignore: Iterable[str] = ()
+    id_column: str | None = None
+    run_dir: str | os.PathLike[str] | None = None
+    max_skipped: int | None = None
+    snapshot_steps: int = 0
+    record: str = "batches"
+    record_bytes: int = DEFAULT_RECORD_BYTES
+    excerpts: bool = True
+    scan_seconds: float = DEFAULT_SCAN_SECONDS
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> "Config":
+        defaults = {field.name: field.default for field in fields(cls)}
+        for name in given.keys() - defaults.keys():
+            raise TypeError(str(unknown("option", name, defaults)))
+        _warn_of_mistyped_variables([*defaults, *_OTHER_VARIABLES])
+        return cls(
+            **{
+                name: settings.option(name, given.get(name), default, _PARSERS.get(name, str))
+                for name, default in defaults.items()
+            }
+        )
+
+    def __post_init__(self) -> None:
+        self.ignore = settings.names(self.ignore)
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise unknown(name, str(getattr(self, name)), choices)
+        for name, least in (
+            ("max_skipped", 0),
+            ("snapshot_steps", 0),
+            ("record_bytes", _SMALLEST_RECORD),
+            ("scan_seconds", 0),
+        ):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and value >= least):
+                raise InputError(f"{name} must be a number of at least {least}, not {value!r}")
+        self.excerpts = self.excerpts and self.record != "ids"
+        self.options()  # Refuses a mistyped rule now, not when training starts.
+
+    def options(self) -> Options:
+        return Options(
+            ignore=tuple(self.ignore), id_column=self.id_column, scan_seconds=self.scan_seconds, excerpts=self.excerpts
+        )
+
+
+def _warn_of_mistyped_variables(names: list[str]) -> None:
+    known = [f"HF_SENTINEL_{name.upper()}" for name in names]
+    for variable in os.environ:
+        if variable.startswith("HF_SENTINEL_") and variable not in known:
+            log.warning(
+                "%s is not an option. Did you mean %s?", variable, difflib.get_close_matches(variable, known, 1, 0)[0]
+            )

@@ -1,0 +1,37 @@
+"""Replacing attributes of live objects, and putting every one back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[tuple[Any, str, Any]] = []
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._undo.append((owner, name, vars(owner).get(name, _ABSENT)))
+        vars(owner)[name] = value
+
+    def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` is called with the original, then the arguments."""
+        original = getattr(owner, name)
+        patched: Any = functools.update_wrapper(functools.partial(wrapper, original), original, updated=())
+        patched.sentinel_original = original
+        self.set(owner, name, patched)
+
+    def undo(self) -> None:
+        while self._undo:
+            owner, name, before = self._undo.pop()
+            if before is _ABSENT:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = before
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()

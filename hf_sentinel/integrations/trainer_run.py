@@ -1,0 +1,324 @@
+"""Following one `train()`, `evaluate()` or `predict()` from inside, by wrapping a few of the Trainer's methods."""
+
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from hf_sentinel.failure import NON_FINITE_GRADIENTS
+from hf_sentinel.integrations.attempt import Attempt
+from hf_sentinel.integrations.config import Config
+from hf_sentinel.integrations.gradients import Boundary, GradientWatch, running_statistics
+from hf_sentinel.integrations.patches import Patches
+from hf_sentinel.integrations.skipping import Skip
+from hf_sentinel.integrations.tap import Envelope, Tap, is_prepared
+from hf_sentinel.messages import survived
+from hf_sentinel.recording.anchors import Snapshots
+from hf_sentinel.recording.folder import NAME
+from hf_sentinel.recording.recorder import restore_rng, rng_state
+from hf_sentinel.report import Finding
+from hf_sentinel.scan.pipeline import Pipeline
+
+NEEDED = (
+    "_inner_training_loop",
+    "get_batch_samples",
+    "training_step",
+    "evaluation_loop",
+    "prediction_step",
+    "_save_checkpoint",
+)
+_RULE = "non-finite-gradient"
+
+
+class TrainerRun:
+    def __init__(
+        self,
+        config: Config,
+        trainer: Any,
+        datasets: dict[str, Any],
+        *,
+        resumed_from: str | None = None,
+        trial: Any = None,
+    ) -> None:
+        self.trainer, self._config, self._trial, self._resumed_from = trainer, config, trial, resumed_from
+        self._training = "train" in datasets
+        self._output_dir = Path(trainer._get_output_dir(trial))
+        self.pipeline = Pipeline(trainer, datasets)
+        self.attempt = Attempt(
+            config, Path(config.run_dir or self._output_dir / NAME), self.pipeline.model, datasets,
+            name=self.pipeline.name, accumulation=trainer.args.gradient_accumulation_steps,
+        )  # fmt: skip
+        self.attempt.endings.passing = not self._training
+        self._recorder, self.patches = self.attempt.recorder, Patches()
+        self._sharded = bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+        self._gradients = GradientWatch(trainer.model, may_defer=config.on_bad_row == "stop" and not self._sharded)
+        self._snapshots = Snapshots(
+            self._recorder.path, config.snapshot_steps if not self._sharded and self.attempt.ranks.rank == 0 else 0
+        )
+        self._statistics = running_statistics(trainer.model)
+        self._first_step = _step_of(resumed_from)
+        self._saved = {self._first_step: resumed_from}
+        self._boundary: Boundary | None = None
+        self._iterator: Any = None
+        self._taps: list[Tap] = []
+        self._window: list[Envelope] = []
+        self._waiting: deque[tuple[int, bool]] = deque()
+        self._weightless = False
+
+    def start(self) -> None:
+        trainer, args = self.trainer, self.trainer.args
+        settings = (
+            type(trainer.model).__name__,
+            args.seed,
+            args.learning_rate,
+            args.gradient_accumulation_steps,
+            args.optim,
+        )
+        self.attempt.open(
+            self.pipeline.feeds, keeps_model=args.local_process_index == 0, whole_weights=not self._sharded,
+            device=args.device.type, devices=max(args.n_gpu, 1), first_step=self._first_step if self._training else trainer.state.global_step,
+            resumed_from=self._resumed_from and os.path.abspath(self._resumed_from), identity=xxhash.xxh3_64_hexdigest(repr(settings).encode()),
+        )  # fmt: skip
+        around = self.patches.around
+        around(trainer, "evaluation_loop", self._evaluation_loop)
+        if not self._training:
+            return
+        self.attempt.save_checkpoint = self._save_checkpoint
+        around(trainer, "get_train_dataloader", self._get_train_dataloader)
+        around(trainer, "get_batch_samples", self._get_batch_samples)
+        around(trainer, "training_step", self._training_step)
+        around(trainer, "log", self._log)
+        around(trainer.accelerator, "backward", self._backward)
+        around(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
+        if self._config.preflight:
+            for feed in self.pipeline.feeds.values():
+                feed.in_use = feed.scheduled
+            self.attempt.preflight(lambda: self.pipeline.inspection(self._config.options(), self.attempt.ranks))
+
+    def close(self) -> None:
+        self.patches.undo()
+        self._gradients.close()
+        self.attempt.save_checkpoint = lambda: None
+        for tap in self._taps:  # Nothing may keep loader workers alive.
+            tap.release()
+        self._iterator, self._taps, self._window = None, [], []
+
+    def _get_train_dataloader(self, original: Callable[..., Any]) -> Any:
+        loader = original()
+        if is_prepared(loader) or not isinstance(loader, torch.utils.data.DataLoader):
+            return loader
+        return self.attempt.tap(loader, "train", self.patches)  # A subclass built its own.
+
+    def _tap_of(self, iterator: Any) -> tuple[Tap, Iterator[Any]]:
+        """A resumed run rebuilds its loader, so the live one is found through the epoch's iterator."""
+        owner = iterator.gi_frame.f_locals.get("self") if getattr(iterator, "gi_frame", None) else None
+        if is_prepared(owner) or type(owner) is Tap:
+            return self.attempt.tap(owner, "train", self.patches), iterator
+        tap = self.attempt.tap(iterator, "train", self.patches)
+        return tap, iter(tap)
+
+    def _get_batch_samples(self, original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, recorder, device = self.trainer, self._recorder, self.trainer.args.device
+        recorder.step, recorder.split = trainer.state.global_step + 1, "train"
+        recorder.mark("data")
+        before_fetch = None
+        if iterator is not self._iterator:
+            # A run resumed at an epoch's start loads the random state before the fetch; elsewhere, after it.
+            before_fetch, self._iterator = rng_state(device), iterator
+            tap, self._source = self._tap_of(iterator)
+            tap.epoch = int(trainer.state.epoch or 0)
+            self._taps = [*(other for other in self._taps if other is not tap), tap]
+        tap = self._taps[-1]
+        batches, items = original(self._source, *args, **kwargs)
+        self._window = envelopes = tap.take(len(batches))
+        rng = rng_state(device)
+        self._boundary = Boundary(step=recorder.step, epoch=trainer.state.epoch, rng=before_fetch or rng)
+        self._waiting.clear()
+        with survived("this step was not recorded"):
+            rates = [float(group["lr"]) for group in trainer.optimizer.param_groups]
+            numbers = self.attempt.record_step(envelopes, rng, rates, self._gradients.last_read)
+            own = slice(tap.per_step - 1, None, tap.per_step)
+            self._waiting.extend(zip(numbers[own], [envelope.weightless for envelope in envelopes[own]]))
+            self._boundary.last_batch = max(numbers, default=0)
+            self._boundary.statistics = [buffer.clone() for buffer in self._statistics]
+        if self.attempt.settle(envelopes, tap, also=self._gradients.deferred(wait=False) is not None):
+            self.stop_if_frozen()
+        for batch, envelope in zip(batches, envelopes):
+            if envelope.true_labels is not None:
+                batch["labels"] = envelope.true_labels.to(batch["labels"].device)
+                items = items.clamp(min=1) if torch.is_tensor(items) else items and max(items, 1)
+        return batches, items
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._waiting:
+            self._recorder.batch_number, self._weightless = self._waiting.popleft()
+        self._recorder.mark("forward")
+        loss = original(*args, **kwargs)
+        if not self._waiting:
+            self._recorder.mark("optimizer")
+        return loss * 0 if self._weightless else loss
+
+    def _backward(self, original: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
+        self._recorder.mark("backward")
+        return original(loss * 0 if self._weightless else loss, **kwargs)
+
+    def _clip_grad_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._gradients.norm = original(*args, **kwargs)
+        return self._gradients.norm
+
+    def _log(self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        attempt, at_end = self.attempt, "train_runtime" in logs
+        warnings = len(attempt.endings.report.findings) - len(attempt.endings.report.errors)
+        counts = {
+            "skipped_rows": len(attempt.skips.rows),
+            "bad_batches": attempt.warned_batches,
+            "warnings": warnings if at_end else 0,
+        }
+        if at_end or "loss" in logs:
+            logs = logs | {f"sentinel/{name}": count for name, count in counts.items() if count or at_end}
+        return original(logs, *args, **kwargs)
+
+    def before_update(self) -> None:
+        trainer, boundary, ruinous = self.trainer, self._boundary, False
+        # A scaler skips its own overflows, and DeepSpeed has already stepped.
+        if (
+            _RULE in self._config.ignore
+            or not boundary
+            or trainer.accelerator.scaler is not None
+            or trainer.is_deepspeed_enabled
+        ):
+            return
+        with survived("the gradients of this step were not checked"):
+            ruinous = self._gradients.is_ruinous(boundary, trainer.optimizer, trainer.lr_scheduler, self._sharded)
+        if not ruinous:
+            return
+        if self._config.on_bad_row == "warn":
+            self.attempt.warn(
+                [
+                    Finding(
+                        rule=_RULE,
+                        severity="error",
+                        split="train",
+                        message=f"step {boundary.step}: {NON_FINITE_GRADIENTS}",
+                    )
+                ],
+                1,
+            )
+            return
+        trainer.model.zero_grad()
+        for buffer, clean in zip(self._statistics, boundary.statistics or ()):
+            buffer.copy_(clean)
+        rows = [row for envelope in self._window for row in envelope.ids or ()]
+        skips = [
+            Skip("train", row, _RULE, boundary.step, self._taps[-1].epoch, self.attempt.ranks.rank) for row in rows
+        ]
+        if self._config.on_bad_row == "skip":
+            skips = [skip for part in self.attempt.ranks.gather(skips) for skip in part]
+            if skips and self.attempt.has_room_for(skips):
+                self.attempt.skip(skips)
+                return
+        self.attempt.endings.stop_on_gradients(self._save_checkpoint())
+
+    def after_update(self, control: Any) -> None:
+        self._recorder.mark("between steps")
+        if control.should_save or control.should_evaluate or control.should_training_stop:
+            self.stop_if_frozen()  # Trainer is about to wait for the device anyway.
+        if self._config.snapshot_steps and self._recorder.working:
+            with survived("a snapshot was not saved"):
+                self._snapshots.after_step(self.trainer.state.global_step, self.trainer.model, self.trainer.optimizer)
+
+    def stop_if_frozen(self) -> None:
+        """Wind the counters back to the step at which the optimizer began to skip its updates."""
+        boundary = self._gradients.deferred(wait=True)
+        if boundary is None:
+            return
+        trainer, recorder, self._boundary = self.trainer, self._recorder, boundary
+        self._gradients.close()
+        trainer.model.zero_grad()
+        trainer.state.global_step, trainer.state.epoch = boundary.step - 1, boundary.epoch
+        trainer.control.should_training_stop = trainer.control.should_save = trainer.control.should_evaluate = False
+        trainer.lr_scheduler.load_state_dict(boundary.scheduler)
+        for group, rate in zip(trainer.optimizer.param_groups, boundary.rates or ()):
+            group["lr"] = rate
+        for buffer, clean in zip(self._statistics, boundary.statistics or ()):
+            buffer.copy_(clean)
+        recorder.step, recorder.batch_number = boundary.step, boundary.last_batch
+        recorder.mark("optimizer")
+        self.attempt.endings.stop_on_gradients(self._save_checkpoint())
+
+    def saved(self, folder: Path | None = None) -> None:
+        step = self.trainer.state.global_step
+        self._saved[step] = path = str((folder or self._output_dir) / f"checkpoint-{step}")
+        self._recorder.checkpoint(step, path)
+
+    def _save_checkpoint(self) -> str | None:
+        """At the last step boundary, with no rotation, no push to the Hub, and never over an existing checkpoint."""
+        trainer, ranks, step = self.trainer, self.attempt.ranks, self.trainer.state.global_step
+        if step in self._saved:
+            return self._saved[step]
+        taken = ranks.first((self._output_dir / f"checkpoint-{step}").exists)
+        folder = self._recorder.attempt if taken else self._output_dir
+        if self._boundary and self._boundary.step == step + 1:
+            restore_rng(self._boundary.rng, trainer.args.device)
+        with survived("no checkpoint could be saved"), Patches() as patches:
+            for name, value in {"save_total_limit": None, "push_to_hub": False, "save_only_model": False}.items():
+                patches.set(trainer.args, name, value)
+            patches.set(trainer, "_get_output_dir", lambda *_, **__: str(folder))
+            ranks.each(lambda: trainer._save_checkpoint(trainer.model_wrapped, self._trial))
+            self.saved(folder)
+        if step not in self._saved:
+            shutil.rmtree(folder / f"checkpoint-{step}", ignore_errors=True)  # Half a checkpoint would break a resume.
+        return self._saved.get(step)
+
+    def _evaluation_loop(self, original: Callable[..., Any], loader: Any = None, *args: Any, **kwargs: Any) -> Any:
+        trainer, recorder, attempt = self.trainer, self._recorder, self.attempt
+        loader = kwargs.pop("dataloader") if loader is None else loader
+        predicting = "Prediction" in (kwargs.get("description"), *args[:1])
+        prefix = kwargs.get("metric_key_prefix", "eval")
+        split = (
+            "test"
+            if predicting
+            else prefix
+            if prefix in attempt.datasets or self._training
+            else next(iter(attempt.datasets))
+        )
+        split = split if split != "train" else "eval_train"
+        recorder.step, recorder.split = trainer.state.global_step, split
+
+        def prediction_step(step: Callable[..., Any], *step_args: Any, **step_kwargs: Any) -> Any:
+            envelopes = tap.take(1)
+            for envelope in envelopes:
+                recorder.batch(batch := attempt.recorded(envelope, split))
+                recorder.batch_number = batch.number
+            attempt.settle(envelopes, tap)
+            recorder.mark("evaluation")
+            result = step(*step_args, **step_kwargs)
+            recorder.mark("between steps")
+            return result
+
+        def compute_metrics(compute: Callable[..., Any], *metric_args: Any, **metric_kwargs: Any) -> Any:
+            recorder.mark("metrics")
+            result = compute(*metric_args, **metric_kwargs)
+            recorder.mark("between steps")
+            return result
+
+        with Patches() as patches:
+            tap = attempt.tap(loader, split, patches)
+            patches.around(trainer, "prediction_step", prediction_step)
+            if trainer.compute_metrics is not None:
+                patches.around(trainer, "compute_metrics", compute_metrics)
+            result = original(loader if is_prepared(loader) else tap, *args, **kwargs)
+            attempt.settle([], tap)
+        return result
+
+
+def _step_of(checkpoint: str | None) -> int:
+    from transformers import TrainerState
+
+    state = Path(checkpoint or "", "trainer_state.json")
+    return TrainerState.load_from_json(str(state)).global_step if checkpoint and state.is_file() else 0

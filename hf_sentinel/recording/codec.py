@@ -1,0 +1,110 @@
+"""Rows and batches as MessagePack, so that reading a record never runs code."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hf_sentinel.ragged import as_numpy
+
+_ARRAY, _IMAGE, _OPAQUE = 1, 2, 3
+_HEAVY_VALUES = 4096
+_MOST_ZEROS = 1 << 30
+
+
+class Opaque:
+    """In place of an object that has no stored form."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+class _Outline:
+    """A heavy float array that is stored as its shape, and read back as zeros."""
+
+    def __init__(self, value: Any) -> None:
+        if isinstance(value, list):
+            self.origin, self.dtype, self.shape = "list", "<f4", _list_shape(value)
+        else:
+            self.origin, self.dtype, self.shape = _origin(value), "<f4", tuple(value.shape)
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.exact = True
+        """Whether everything encoded since this was last set can be read back."""
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=self._encode_other)
+        self.encode = self._encoder.encode
+
+    def _encode_other(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) or getattr(value, "is_cpu", False):
+            array = as_numpy(value)
+            if array.dtype.kind not in "biuf":
+                return array.tolist()
+            return _array_ext(_origin(value), array.dtype.str, array.shape, array.tobytes())
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, np.generic):
+            return value.item()
+        if type(value).__module__.startswith("PIL.") and hasattr(value, "tobytes"):
+            value = value.convert("RGBA") if value.mode == "P" else value
+            return msgspec.msgpack.Ext(_IMAGE, msgspec.msgpack.encode((value.mode, value.size, value.tobytes())))
+        self.exact = False
+        if isinstance(value, _Outline):
+            return _array_ext(value.origin, value.dtype, value.shape, None)
+        return msgspec.msgpack.Ext(_OPAQUE, type(value).__name__.encode())
+
+
+def _origin(value: Any) -> str:
+    return "numpy" if isinstance(value, np.ndarray) else str(value.dtype)
+
+
+def _array_ext(*parts: Any) -> msgspec.msgpack.Ext:
+    return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(parts))
+
+
+def _list_shape(value: Any) -> tuple[int, ...]:
+    return (len(value), *(_list_shape(value[0]) if value else ())) if isinstance(value, list) else ()
+
+
+def lightened(value: Any) -> Any:
+    """With each heavy float array replaced by its outline."""
+    if isinstance(value, Mapping):
+        return {name: lightened(item) for name, item in value.items()}
+    if isinstance(value, list) and value:
+        leaf = value
+        while isinstance(leaf, list) and leaf:
+            leaf = leaf[0]
+        if isinstance(leaf, float):
+            return _Outline(value) if np.prod(_list_shape(value)) > _HEAVY_VALUES else value
+        return value if isinstance(leaf, int | str) else [lightened(item) for item in value]
+    heavy = "float" in str(getattr(value, "dtype", "")) and np.prod(value.shape) > _HEAVY_VALUES
+    return _Outline(value) if heavy else value
+
+
+def decode(content: bytes, *, tensors: bool = False) -> Any:
+    """Tensors come back as numpy arrays unless `tensors` is set, so that reading need not import torch."""
+
+    def decode_other(code: int, data: memoryview) -> Any:
+        if code == _ARRAY:
+            origin, dtype, shape, raw = msgspec.msgpack.decode(data)
+            if raw is None and np.prod(shape, dtype=float) > _MOST_ZEROS:
+                raise ValueError("an outline is too large")
+            array = np.zeros(shape, dtype) if raw is None else np.frombuffer(bytearray(raw), dtype).reshape(shape)
+            if tensors and origin.startswith("torch."):
+                torch = sys.modules["torch"]
+                return torch.from_numpy(array).to(getattr(torch, origin.removeprefix("torch.")))
+            return array.tolist() if tensors and origin == "list" else array
+        if code == _IMAGE and tensors:
+            from PIL import Image
+
+            mode, size, raw = msgspec.msgpack.decode(data)
+            return Image.frombytes(mode, tuple(size), raw)
+        return Opaque("image" if code == _IMAGE else bytes(data).decode(errors="replace"))
+
+    return msgspec.msgpack.decode(content, ext_hook=decode_other)

@@ -1,0 +1,110 @@
+"""What is stored in a rank's folder. docs/formats.md describes it; a change here needs a new FORMAT."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from hf_sentinel.failure import Failure
+
+FORMAT = 1
+
+META, ENDING, EVENTS = "meta.json", "ending.json", "checkpoints.json"
+RING, STATUS, STEPS, SPARES = "ring.bin", "status.bin", "steps.bin", "spares.bin"
+CAPSULE, CONTRACT, COMMAND = "capsule.bin", "contract.json", "command.bin"
+FAULT, TERMINATED, STACKS = "fault.txt", "terminated.txt", "stacks.txt"
+INITIAL, FINGERPRINTS = "initial.safetensors", "initial.json"
+SNAPSHOT = "snapshot-{}.safetensors"
+EXIT, VOCABULARY = "exit.json", "tokenizer.json"
+
+Phase = Literal["start", "data", "forward", "backward", "optimizer", "between steps", "evaluation", "metrics", "step"]
+
+
+class Meta(Struct, kw_only=True):
+    format: int
+    rank: int
+    ranks: int
+    pid: int
+    host: str
+    started: float
+    """When the process started, to tell it from a later one with its id."""
+    dataset: str = ""
+    device: str = "cpu"
+    devices: int = 1
+    first_step: int = 0
+    """Optimizer steps done before this attempt."""
+    resumed_from: str | None = None
+    identity: str | None = None
+    """Equal for attempts with the same model, seed and settings."""
+    optimizer_known: bool = True
+    """False for a plain loop, whose updates cannot be replayed."""
+    train_rows: int | None = None
+    oom_kills: int | None = None
+    libraries: dict[str, str] = field(default_factory=dict)
+    id_column: str | None = None
+    excerpts: bool = True
+
+
+class Command(Struct):
+    """Signed like the capsule, since `--rerun` runs it."""
+
+    words: list[str]
+    folder: str
+    whole_job: bool = False
+    """True if it starts every rank; false for one rank's own command line."""
+
+
+class Ending(Struct, kw_only=True):
+    """Absent while the run lives, and when it died without an exception."""
+
+    state: Literal["finished", "interrupted", "stopped", "failed"]
+    time: float
+    failure: Failure | None = None
+
+
+class Exit(Struct, kw_only=True):
+    """What `hf-sentinel run` saw from outside."""
+
+    description: str = ""
+    signal: str | None = None
+    asserts: list[str] = field(default_factory=list)
+    hung: bool = False
+    """This rank fell behind the others, or stopped, and the job was ended for it."""
+    oom_killed: bool = False
+
+
+class Status(Struct, array_like=True):
+    step: int
+    phase: Phase
+    batch: int
+    """The number of the newest batch whose step has begun."""
+    split: str = "train"
+    fetching: list[int] | None = None
+
+
+class Batch(Struct, array_like=True, tag=0):
+    number: int
+    step: int
+    split: str
+    epoch: int
+    ids: list[int] | None
+    """Row numbers; for a stream, positions in the epoch. None where they are unknown."""
+    rows: bytes | None
+    """Before collation."""
+    collated: bytes | None
+    exact: bool = True
+    """False if a heavy or unusual value is stored as an outline."""
+    failed: Literal["", "collator", "dataset"] = ""
+    unreadable: list[int] | None = None
+    """Rows that the dataset raises on when asked for each alone."""
+    weightless: bool = False
+
+
+class Window(Struct, array_like=True, tag=1):
+    """The batches of one optimizer step, and the state that it starts from."""
+
+    step: int
+    batches: list[int]
+    rng: bytes
+    rates: list[float]
+    previous_norm: float | None = None
+    """The gradient norm of the step before, by which a replay is shown to be faithful."""

@@ -1,0 +1,131 @@
+"""Reading one rank's folder, however much of it survived."""
+
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from hf_sentinel import process
+from hf_sentinel.contract import Contract
+from hf_sentinel.messages import InputError
+from hf_sentinel.recording import formats
+from hf_sentinel.recording.formats import Batch, Ending, Exit, Meta, Status, Window
+from hf_sentinel.recording.ring import read_ring
+
+T = TypeVar("T")
+_SILENCE_ELSEWHERE = 300
+"""Seconds without a sign of life after which a run on another machine is taken for dead."""
+
+
+class Record:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        stored = self._json(formats.META, dict)
+        if stored and isinstance(stored.get("format"), int) and stored["format"] > formats.FORMAT:
+            raise InputError(
+                f"{path} was written in format {stored['format']}, by a newer hf-sentinel. Upgrade to read it."
+            )
+        meta = self._json(formats.META, Meta)
+        if meta is None:
+            raise InputError(f"{path / formats.META} is missing or damaged, so the record cannot be read. Run again.")
+        self.meta = meta
+
+    def _json(self, name: str, kind: type[T]) -> T | None:
+        with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
+            return msgspec.json.decode((self.path / name).read_bytes(), type=kind)
+        return None
+
+    def _frames(self, name: str, kind: Any) -> Iterator[Any]:
+        decoder = msgspec.msgpack.Decoder(kind)
+        for frame in read_ring(self.shared(name) if name == formats.SPARES else self.path / name):
+            with suppress(msgspec.DecodeError, UnicodeError):
+                yield decoder.decode(frame)
+
+    def text(self, name: str) -> str:
+        with suppress(OSError), open(self.path / name, errors="replace") as file:
+            return file.read(1 << 20)
+        return ""
+
+    def shared(self, name: str) -> Path:
+        """A file that only one rank of each machine writes."""
+        return next(
+            (path for path in [self.path / name, *sorted(self.path.parent.glob(f"rank-*/{name}"))] if path.exists()),
+            self.path / name,
+        )
+
+    @cached_property
+    def exit(self) -> Exit | None:
+        return self._json(formats.EXIT, Exit)
+
+    @cached_property
+    def ending(self) -> Ending | None:
+        return self._json(formats.ENDING, Ending)
+
+    @cached_property
+    def contract(self) -> Contract | None:
+        return self._json(formats.CONTRACT, Contract)
+
+    @cached_property
+    def checkpoints(self) -> dict[int, str]:
+        """The finished checkpoints that this attempt wrote or resumed from, and that are still there, by step."""
+        written = self._json(formats.EVENTS, dict[int, str]) or {}
+        resumed = {self.meta.first_step: self.meta.resumed_from} if self.meta.resumed_from else {}
+        found = {}
+        for step, name in (resumed | written).items():
+            # The output folder may have been moved since.
+            for path in (self.path.parents[2] / Path(name).name, Path(name))[step not in written :]:
+                if path.is_dir():
+                    found[step] = str(path)
+        return found
+
+    @cached_property
+    def status(self) -> Status:
+        statuses = list(self._frames(formats.STATUS, Status))
+        return statuses[-1] if statuses else Status(self.meta.first_step + 1, "start", 0)
+
+    @property
+    def last_sign_of_life(self) -> float:
+        with suppress(OSError):
+            return (self.path / formats.STATUS).stat().st_mtime
+        return 0.0
+
+    @property
+    def alive(self) -> bool:
+        if self.ending:
+            return False
+        if self.meta.host == socket.gethostname():
+            return process.running(self.meta.pid, self.meta.started)
+        return time.time() - self.last_sign_of_life < _SILENCE_ELSEWHERE and not self.text(formats.FAULT)
+
+    @cached_property
+    def _ring(self) -> list[Batch | Window]:
+        return list(self._frames(formats.RING, Batch | Window))
+
+    @cached_property
+    def batches(self) -> dict[int, Batch]:
+        """By number. Spare rows, set aside at the start to serve as controls, have negative numbers."""
+        recorded = [*self._frames(formats.SPARES, Batch), *self._ring]
+        return {frame.number: frame for frame in recorded if isinstance(frame, Batch)}
+
+    @cached_property
+    def windows(self) -> dict[int, Window]:
+        return {frame.step: frame for frame in self._ring if isinstance(frame, Window)}
+
+    @cached_property
+    def steps(self) -> dict[int, tuple[list[int], int]]:
+        """The rows of each step and a checksum of their content, kept for far longer than the batches."""
+        return {step: (ids, digest) for step, ids, digest in self._frames(formats.STEPS, tuple[int, list[int], int])}
+
+    @cached_property
+    def anchors(self) -> dict[int, str]:
+        """Stored weights by the number of steps that they have had, oldest first."""
+        found = {self.meta.first_step: str(path) for path in [self.shared(formats.INITIAL)] if path.exists()}
+        for path in self.path.parent.glob("rank-*/" + formats.SNAPSHOT.format("*")):
+            if (step := path.stem.partition("-")[2]).isdigit():
+                found[int(step)] = str(path)
+        return dict(sorted((found | self.checkpoints).items()))

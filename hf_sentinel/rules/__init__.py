@@ -1,0 +1,33 @@
+"""The rules. Each file holds one, is named for its defect, and its docstring is its user documentation."""
+
+import os
+from collections.abc import Iterable
+from functools import cache
+from importlib import import_module
+
+from hf_sentinel.messages import unknown
+from hf_sentinel.rules.base import Rule
+
+
+@cache
+def all_rules() -> dict[str, Rule]:
+    stems = sorted(name[:-3] for name in os.listdir(os.path.dirname(__file__)) if name.endswith(".py"))
+    modules = [import_module(f"{__name__}.{stem}") for stem in stems if stem not in ("__init__", "base")]
+    rules = [
+        value()
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Rule) and value.__module__ == module.__name__
+    ]
+    return {rule.name: rule for rule in rules}
+
+
+def rule_named(name: str) -> Rule:
+    if name not in all_rules():
+        raise unknown("rule", name, all_rules())
+    return all_rules()[name]
+
+
+def select(ignore: Iterable[str] = ()) -> list[Rule]:
+    ignored = {rule_named(name) for name in ignore}
+    return [rule for rule in all_rules().values() if rule not in ignored]

@@ -1,0 +1,45 @@
+"""A clip has fewer samples than the model's convolutions, or its time masking, need.
+
+Beside longer clips it is padded and passes, so a stored clip is a warning. A whole batch that is too short is
+an error.
+
+Fix: drop very short clips.
+"""
+
+from collections.abc import Iterable
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.messages import counted
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    cell,
+    keep,
+    rows_where,
+)
+
+
+class AudioTooShort(Rule):
+    severity = "error"
+    shapes_only = True
+    explained_by = ("ctc-target-too-long",)
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return ["input_values"] if contract.fewest_samples and chunk.has("input_values", depth=1) else []
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        mode = "train" if chunk.training else "eval"
+        return rows_where(
+            chunk[column].lengths < contract.fewest_samples.get(mode, 0), certain=chunk.collated, variant=mode
+        )
+
+    def detail(self, column: str, row: int, position: int | None, chunk: Chunk, contract: Contract) -> str:
+        return counted(chunk[column].lengths[row], "sample")
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        fewest = contract.fewest_samples[seen.variant]
+        limit = f"at least {fewest:,} samples in {seen.variant} mode (measured)"
+        return Advice("audio too short for the model", keep(f"len({cell(seen.stored)}) >= {fewest}"), limit)

@@ -1,0 +1,169 @@
+"""What a rule is given, and what it returns."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.ragged import Ragged
+from hf_sentinel.report.data import Severity
+
+
+class Chunk:
+    """Some rows: a stretch of a dataset, or one collated batch. Labels are always under "labels"."""
+
+    def __init__(self, columns: dict[str, Ragged], *, collated: bool = False, training: bool = True) -> None:
+        self.columns, self.collated, self.training = columns, collated, training
+        self.malformed: Mapping[int, str] = {}
+        """Rows that could not be read, and why."""
+        self.other_shapes: dict[str, tuple[int, ...]] = {}
+        """In a batch, the tensors whose first axis is not rows."""
+
+    def __getitem__(self, name: str) -> Ragged:
+        return self.columns[name]
+
+    def has(self, *names: str, depth: int | None = None) -> bool:
+        return all(name in self.columns and depth in (None, self.columns[name].depth) for name in names)
+
+    def lined_up(self, first: str, second: str) -> tuple[Ragged, Ragged]:
+        """Two columns value for value. Rows whose lengths differ are emptied."""
+        one, other = self[first], self[second]
+        same = one.sizes == other.sizes
+        return (one, other) if same.all() else (one.where(same), other.where(same))
+
+
+class Hit(NamedTuple):
+    rows: np.ndarray
+    positions: np.ndarray | None = None
+    """The first faulty value of each row."""
+    certain: bool = True
+    """False turns an error into a warning."""
+    variant: str = ""
+
+
+class Seen(NamedTuple):
+    """What the hits of one rule in one column add up to."""
+
+    column: str
+    stored: str
+    """The user's name for the column, for fixes that run when pasted."""
+    variant: str = ""
+    values: frozenset[Any] = frozenset()
+    """Some of the faulty values, the extremes among them."""
+    depth: int = 1
+    siblings: Sequence[str] = ()
+    """The stored columns with an entry per token."""
+    lowest_label: int | None = None
+
+
+class Advice(NamedTuple):
+    problem: str
+    """For rows, it completes "3 of 100 rows have ..."."""
+    fix: str
+    limit: str | None = None
+    certain: bool = True
+
+
+class Setup(NamedTuple):
+    """How a split reaches the model."""
+
+    samples: Sequence[tuple[Chunk, Chunk]] = ()
+    """Some batches, each as stored and as collated."""
+    batch_size: int | None = None
+    dropped: tuple[int, int] | None = None
+    """How many rows TRL dropped, of how many."""
+    unguarded_decode: bool = False
+
+
+class Rule:
+    severity: ClassVar[Severity] = "warning"
+    explained_by: ClassVar[tuple[str, ...]] = ()
+    """Rows that these rules flag are left to them, so that one cause gives one finding."""
+    explains_all: ClassVar[bool] = False
+    """Its rows are too broken for any other rule to say something useful."""
+    passes_in_company: ClassVar[bool] = False
+    """Padded beside other rows it does no harm, so with such a collator it only warns."""
+    hidden_by_padding: ClassVar[bool] = False
+    """A collator that makes the fault invisible has not mended it, so a warning remains."""
+    shapes_only: ClassVar[bool] = False
+    """Its result for a batch depends on shapes and types alone, so the guard may remember it."""
+
+    @property
+    def name(self) -> str:
+        return self.__module__.rpartition(".")[2].replace("_", "-")
+
+    @property
+    def documentation(self) -> str:
+        return (sys.modules[self.__module__].__doc__ or "").strip()
+
+    def may_fail(self, contract: Contract) -> bool:
+        """Whether it can give an error for this model. The guard runs only the rules that can."""
+        return self.severity == "error"
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        """The columns to check. This may look at names, depths and types, but not at values."""
+        return ()
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        raise NotImplementedError
+
+    def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:
+        """Given the rows found for each variant in a whole split, the variants to report."""
+        return counts
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        raise NotImplementedError
+
+    def detail(self, column: str, row: int, position: int | None, chunk: Chunk, contract: Contract) -> str:
+        """A few words on one example."""
+        if position is None or position >= chunk[column].sizes[row]:
+            return ""
+        value = chunk[column].row(row)[position]
+        return f"{value} at position {position}" if chunk[column].depth else f"{value}"
+
+    def inspect(self, setup: Setup, contract: Contract) -> Advice | None:
+        """For a defect of the set-up, which has no rows."""
+        return None
+
+    def missing(self, columns: Iterable[str], contract: Contract) -> str | None:
+        """Why the rule cannot check these columns although it should."""
+        return None
+
+
+def rows_where(flags: np.ndarray, *, certain: bool = True, variant: str = "") -> list[Hit]:
+    return [Hit(np.flatnonzero(flags), None, certain, variant)] if flags.any() else []
+
+
+def values_where(column: Ragged, flags: np.ndarray | None, *, certain: bool = True, variant: str = "") -> list[Hit]:
+    return [Hit(*column.locate(flags), certain, variant)] if flags is not None and flags.any() else []
+
+
+def keep(condition: str) -> str:
+    return f"dataset = dataset.filter(lambda row: {condition})"
+
+
+def rewrite(column: str, expression: str) -> str:
+    return f"dataset = dataset.map(lambda row: {{{quoted(column)}: {expression}}})"
+
+
+def cell(column: str) -> str:
+    return f"row[{quoted(column)}]"
+
+
+def quoted(text: str) -> str:
+    return f'"{text}"' if text.isidentifier() else repr(text)
+
+
+def every_value(seen: Seen, condition: str) -> str:
+    """Python that holds when `condition`, written of `v`, holds for each value of the row."""
+    if seen.depth == 0:
+        return condition.replace("{v}", cell(seen.stored))
+    values = cell(seen.stored) if seen.depth == 1 else f"numpy.ravel({cell(seen.stored)})"
+    return f"all({condition.replace('{v}', 'v')} for v in {values})"
+
+
+def within(low: int | None, high: int | None, allowed: Sequence[int] = ()) -> str:
+    bounds = ("" if low is None else f"{low} <= ") + "{v}" + ("" if high is None else f" < {high}")
+    return " or ".join([bounds, *(f"{{v}} == {value}" for value in allowed)])

@@ -1,0 +1,45 @@
+"""A box has its right edge left of its left edge, or its bottom above its top.
+
+LayoutLM looks up each box's width and height, so a negative one crashes it although every value is in range.
+
+Fix: store boxes as `[x0, y0, x1, y1]` with `x0 <= x1` and `y0 <= y1`, not as `[x, y, width, height]`.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    cell,
+    rewrite,
+    values_where,
+)
+
+
+class BoxInverted(Rule):
+    severity = "error"
+    explained_by = ("index-out-of-range",)
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return ["bbox"] if chunk.has("bbox", depth=2) else []
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        boxes = chunk[column].where(chunk[column].sizes % 4 == 0)
+        corners = boxes.values.reshape(-1, 4)
+        flags = np.zeros(corners.shape, bool)
+        flags[:, 2:] = corners[:, 2:] < corners[:, :2]
+        return values_where(boxes, flags.reshape(-1), certain="inverted-box" in contract.rejects)
+
+    def detail(self, column: str, row: int, position: int | None, chunk: Chunk, contract: Contract) -> str:
+        token = (position or 0) // 4
+        return f"{chunk[column].row(row)[4 * token : 4 * token + 4].tolist()} at token {token}"
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        ordered = f"[[min(a, c), min(b, d), max(a, c), max(b, d)] for a, b, c, d in {cell(seen.stored)}]"
+        return Advice("a box whose corners are in the wrong order", rewrite(seen.stored, ordered))

@@ -1,0 +1,60 @@
+"""A transcript needs more frames than its audio has.
+
+CTC needs a frame per label, and one more between equal neighbours. With fewer the loss is infinite and the
+gradients NaN, which ruins the weights. With `ctc_zero_infinity=True` the row is silently ignored instead.
+
+Fix: drop the row; its transcript seldom belongs to its audio.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    rows_where,
+)
+
+
+class CtcTargetTooLong(Rule):
+    severity = "error"
+    explained_by = ("label-out-of-range",)
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return ["labels"] if contract.ctc and chunk.has("labels", "input_values", depth=1) else []
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        assert contract.ctc
+        return rows_where(_needed(chunk, contract) > _frames(chunk, contract), certain=not contract.ctc.zero_infinity)
+
+    def detail(self, column: str, row: int, position: int | None, chunk: Chunk, contract: Contract) -> str:
+        return f"needs {_needed(chunk, contract)[row]:,} frames, has {_frames(chunk, contract)[row]:,}"
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        return Advice(
+            "a transcript too long for its audio", "model.config.ctc_zero_infinity = True  # or drop these rows"
+        )
+
+
+def _frames(chunk: Chunk, contract: Contract) -> np.ndarray:
+    assert contract.ctc
+    mask = chunk["attention_mask"] if chunk.has("attention_mask", depth=1) else None
+    frames = chunk["input_values"].lengths if mask is None else mask.sizes - mask.count(mask.equals(0))
+    for kernel, stride in zip(contract.ctc.kernels, contract.ctc.strides):
+        frames = (frames - kernel) // stride + 1
+    return np.maximum(frames, 0)
+
+
+def _needed(chunk: Chunk, contract: Contract) -> np.ndarray:
+    assert contract.ctc
+    labels = chunk["labels"]
+    real = (labels.values >= 0) & (labels.values != contract.ctc.blank)
+    repeats = np.zeros_like(real)
+    repeats[1:] = real[1:] & (labels.values[1:] == labels.values[:-1])
+    repeats[labels.offsets[:-1][labels.sizes > 0]] = False
+    return labels.count(real) + labels.count(repeats)

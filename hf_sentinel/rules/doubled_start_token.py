@@ -1,0 +1,48 @@
+"""A sequence starts with its start token twice.
+
+A chat template added it and the tokenizer added it again, or the labels begin with the token that the model puts
+before them by itself, as Whisper does. Training runs, on input that inference will not see.
+
+Fix: tokenize templated text with `add_special_tokens=False`; strip the decoder's start token from the labels.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    cell,
+    rewrite,
+)
+
+
+class DoubledStartToken(Rule):
+    explained_by = ("pad-token-attended",)
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        tokens = contract.tokens
+        starts = {"input_ids": tokens.bos if tokens.bos != tokens.pad else None}
+        if contract.decoder_start not in (tokens.pad, tokens.eos) and not chunk.has("decoder_input_ids"):
+            starts["labels"] = contract.decoder_start
+        return [name for name, start in starts.items() if start is not None and chunk.has(name, depth=1)]
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        start = contract.decoder_start if column == "labels" else contract.tokens.bos
+        assert start is not None
+        doubled = chunk[column].holds(0, start) & (column == "labels" or chunk[column].holds(1, start))
+        return [Hit(np.flatnonzero(doubled), np.zeros(doubled.sum(), np.int64))]
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        if seen.column == "labels":
+            problem = (
+                "labels that begin with the start token, which the decoder adds again unless the collator strips it"
+            )
+            labels = cell(seen.stored)
+            return Advice(problem, rewrite(seen.stored, f"{labels}[{labels}[0] == {contract.decoder_start} :]"))
+        return Advice("the start token twice", "# tokenize templated text with add_special_tokens=False")

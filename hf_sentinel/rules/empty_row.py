@@ -1,0 +1,39 @@
+"""A row has no tokens or no audio.
+
+A batch of only such rows cannot be reshaped and fails. Beside other rows it is all padding and teaches nothing,
+so in a Trainer whose collator pads it, it is a warning. Blank lines in the source text are the usual cause.
+
+Fix: drop the rows.
+"""
+
+from collections.abc import Iterable
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    cell,
+    keep,
+    quoted,
+    rows_where,
+)
+
+
+class EmptyRow(Rule):
+    severity = "error"
+    shapes_only = True
+    explains_all = True
+    passes_in_company = True
+    explained_by = ("malformed-row", "null-value", "wrong-type", "wrong-nesting")
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return [name for name in ("input_ids", "input_values", "input_features") if chunk.has(name)][:1]
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        return rows_where(chunk[column].sizes == 0)
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        return Advice(f"nothing in {quoted(seen.stored)}", keep(f"len({cell(seen.stored)}) > 0"))

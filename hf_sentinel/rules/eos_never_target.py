@@ -1,0 +1,42 @@
+"""The end-of-sequence token is never a target, so the model never learns to stop.
+
+Either no EOS was appended, or the pad token is the EOS token and the collator masks both. It is reported only
+when it holds for every row.
+
+Fix: append the EOS token, and use a pad token of its own or a collator that keeps your labels.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from hf_sentinel.contract import Contract, tasks
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+)
+
+
+class EosNeverTarget(Rule):
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        known = contract.task in tasks.GENERATE and contract.tokens.eos is not None
+        return ["labels"] if known and chunk.has("labels", depth=1) else []
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        assert contract.tokens.eos is not None
+        labels = chunk[column]
+        # One target anywhere clears the split, so rows need not be told apart.
+        found = labels.holds(-1, contract.tokens.eos).any() or labels.equals(contract.tokens.eos).any()
+        return () if found else [Hit(np.arange(len(labels)))]
+
+    def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:
+        return counts if counts[""] == rows else ()
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        fix = "# append tokenizer.eos_token to each text"
+        if contract.tokens.pad == contract.tokens.eos:
+            fix += "; as it is also the pad token, set the labels yourself and use DataCollatorForSeq2Seq"
+        return Advice("no end-of-sequence token among the targets, so the model will not learn to stop", fix)

@@ -1,0 +1,52 @@
+"""A column that needs one entry per token is longer or shorter than `input_ids`.
+
+The step fails with a size error, or, where a collator pads the difference away, every label after the gap sits on
+the wrong token. Labels of an encoder-decoder or speech model have their own length and are not compared.
+
+Fix: build the columns together, and truncate them together.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.messages import counted
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    cell,
+    keep,
+    quoted,
+    rows_where,
+)
+
+
+class LengthMismatch(Rule):
+    severity = "error"
+    shapes_only = True
+    hidden_by_padding = True
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        if not chunk.has("input_ids") or not (depth := chunk["input_ids"].depth):
+            return []
+        # A mask with more dimensions is a ready-made attention matrix.
+        return [name for name in contract.aligned if chunk.has(name, depth=depth + (name == "bbox"))]
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        return rows_where(_entries(column, chunk) != chunk["input_ids"].lengths)
+
+    def detail(self, column: str, row: int, position: int | None, chunk: Chunk, contract: Contract) -> str:
+        return f"{_entries(column, chunk)[row]:,} entries for {counted(chunk['input_ids'].lengths[row], 'token')}"
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        fix = keep(f"len({cell(seen.stored)}) == len({cell(seen.siblings[0])})")
+        return Advice(f"{quoted(seen.stored)} of another length than the input", fix)
+
+
+def _entries(column: str, chunk: Chunk) -> np.ndarray:
+    shapes = chunk[column].shapes
+    return shapes[:, -2] if column == "bbox" and shapes is not None else chunk[column].lengths

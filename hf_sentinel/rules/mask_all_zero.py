@@ -1,0 +1,31 @@
+"""`attention_mask` is 0 for the whole row.
+
+The loss stays finite, but the model sees nothing of the row. The mask is often inverted.
+
+Fix: write 1 for tokens and 0 for padding, or drop the row.
+"""
+
+from collections.abc import Iterable
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    cell,
+    keep,
+)
+
+
+class MaskAllZero(Rule):
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return ["attention_mask"] if chunk.has("attention_mask", depth=1) else []
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        mask = chunk[column]
+        return () if mask.min > 0 else [Hit(mask.all_in_row(mask.equals(0)))]
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        return Advice("an attention mask of only zeros", keep(f"any({cell(seen.stored)})"))

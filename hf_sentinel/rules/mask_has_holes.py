@@ -1,0 +1,44 @@
+"""`attention_mask` is 0 between attended tokens.
+
+Usually the mask was made as `input_ids != pad_token_id` while the pad token is also the end token, which hides
+the end of every turn, or two padded sequences were joined.
+
+Fix: join sequences before padding, and take the mask from the tokenizer.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    rows_where,
+)
+
+
+class MaskHasHoles(Rule):
+    explained_by = ("mask-not-binary",)
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return ["attention_mask"] if chunk.has("attention_mask", depth=1) else []
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        mask = chunk[column]
+        if mask.min > 0:
+            return ()
+        padding = mask.equals(0)
+        starts_run = np.empty_like(padding)
+        np.greater(padding[:-1], padding[1:], out=starts_run[1:])
+        first = mask.offsets[:-1][mask.sizes > 0]
+        starts_run[first] = ~padding[first]
+        return rows_where(mask.count(starts_run) > 1) if padding.size else ()
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        return Advice(
+            "a masked gap between attended tokens", "# join sequences before padding; keep the tokenizer's mask"
+        )

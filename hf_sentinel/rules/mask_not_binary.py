@@ -1,0 +1,39 @@
+"""`attention_mask` holds a value other than 0 and 1.
+
+Depending on the model and its attention kernel, the value is read as 1, shifts the positions, or takes all the
+attention. Often the mask was padded with the pad id or -100. Packing patches number documents this way on purpose.
+
+Fix: write 1 for tokens and 0 for padding.
+"""
+
+from collections.abc import Iterable
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    cell,
+    rewrite,
+    values_where,
+)
+
+
+class MaskNotBinary(Rule):
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return [
+            name for name in ("attention_mask", "decoder_attention_mask") if chunk.has(name) and chunk[name].depth < 3
+        ]
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        mask = chunk[column]
+        if mask.values.dtype.kind == "f":
+            return values_where(mask, ~(mask.equals(0) | mask.equals(1)))
+        return values_where(mask, mask.outside(0, 2))
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        return Advice(
+            "a mask value other than 0 and 1", rewrite(seen.stored, f"[int(v > 0) for v in {cell(seen.stored)}]")
+        )

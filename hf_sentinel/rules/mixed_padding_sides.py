@@ -1,0 +1,42 @@
+"""Some rows are padded on the left and others on the right. The rarer side is named.
+
+With absolute positions the same text then sits at different positions, and a classifier that reads the first or
+last token reads padding. It happens when parts of a dataset were tokenized with different settings.
+
+Fix: tokenize everything with one `padding_side`, or store rows unpadded.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    rows_where,
+)
+
+
+class MixedPaddingSides(Rule):
+    explained_by = ("mask-all-zero", "mask-has-holes")
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return ["attention_mask"] if chunk.has("attention_mask", depth=1) else []
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        if chunk[column].min > 0:
+            return ()
+        left, right = chunk[column].holds(0, 0), chunk[column].holds(-1, 0)
+        return [*rows_where(left, variant="left"), *rows_where(right & ~left, variant="right")]
+
+    def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:
+        return sorted(counts, key=lambda side: (counts[side], side))[: len(counts) - 1]
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        other = "right" if seen.variant == "left" else "left"
+        return Advice(
+            f"padding on the {seen.variant}, while others have it on the {other}",
+            f'tokenizer.padding_side = "{other}"  # and tokenize again',
+        )

@@ -1,0 +1,40 @@
+"""A column that the model reads is null, missing, or has a null inside a list.
+
+The collator fails on it. `default_data_collator` instead drops the labels of the whole batch when the first
+is null, and Trainer then says that the model returned no loss.
+
+Fix: drop the rows, or fill in the values.
+"""
+
+from collections.abc import Iterable
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    cell,
+    keep,
+    quoted,
+)
+
+
+class NullValue(Rule):
+    severity = "error"
+    explains_all = True
+    explained_by = ("malformed-row",)
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return [] if chunk.collated else chunk.columns
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        # Text-only rows among rows with images are ordinary.
+        optional = column == "pixel_values" and chunk.has("input_ids")
+        return () if optional else [Hit(chunk[column].nulls)]
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        value = cell(seen.stored)
+        condition = f"{value} is not None" + (f" and None not in {value}" if seen.depth == 1 else "")
+        return Advice(f"a null in {quoted(seen.stored)}", keep(condition))

@@ -1,0 +1,26 @@
+"""A decoder-based classifier has no `pad_token_id` in its config.
+
+It cannot find the last token of a padded row, and refuses any batch of more than one.
+
+Fix: set `model.config.pad_token_id = tokenizer.pad_token_id`.
+"""
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Rule,
+    Setup,
+)
+
+
+class PadTokenMissing(Rule):
+    severity = "error"
+
+    def inspect(self, setup: Setup, contract: Contract) -> Advice | None:
+        if "several-rows" not in contract.rejects or setup.batch_size == 1:
+            return None
+        return Advice(
+            "the classifier's config has no pad token, so it refuses batches of more than one row",
+            "model.config.pad_token_id = tokenizer.pad_token_id",
+            certain=setup.batch_size is not None and not contract.own_code,
+        )

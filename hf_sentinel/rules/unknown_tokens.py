@@ -1,0 +1,39 @@
+"""Rows contain the unknown token, so part of their text is lost. Reported from 5% of the rows.
+
+T5's tokenizer, for one, has no `<`, `{` or newline, and a model trained on such targets writes `<unk>`.
+
+Fix: add the missing characters as tokens and resize the model, or choose a tokenizer that covers the text.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from hf_sentinel.contract import Contract, tasks
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    quoted,
+    values_where,
+)
+
+
+class UnknownTokens(Rule):
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        tokens = contract.tokens
+        if tokens.unknown in (None, tokens.pad, tokens.eos, tokens.bos):
+            return []
+        names = ["input_ids", "labels"] if contract.task in tasks.SEPARATE_LABELS else ["input_ids"]
+        return [name for name in names if chunk.has(name, depth=1)]
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        assert contract.tokens.unknown is not None
+        return values_where(chunk[column], chunk[column].equals(contract.tokens.unknown))
+
+    def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:
+        return counts if counts[""] >= 0.05 * rows else ()
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        fix = "# tokenizer.add_tokens([...the missing characters...]), then resize the model and tokenize again"
+        return Advice(f"the unknown token in {quoted(seen.stored)}, so part of the text is lost", fix)

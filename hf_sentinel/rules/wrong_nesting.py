@@ -1,0 +1,48 @@
+"""A row is nested more or less deeply than the model takes, or than the other rows.
+
+`tokenizer(text, return_tensors="pt")` inside an unbatched `map` stores `[[101, ...]]` for `[101, ...]`, and a
+feature extractor returns a batch of one in the same way.
+
+Fix: leave out `return_tensors`, or take `[0]` of the result.
+"""
+
+from collections.abc import Iterable
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.rules.base import (
+    Advice,
+    Chunk,
+    Hit,
+    Rule,
+    Seen,
+    quoted,
+    rows_where,
+)
+
+
+class WrongNesting(Rule):
+    severity = "error"
+    shapes_only = True
+    explains_all = True
+    explained_by = ("malformed-row", "null-value", "wrong-type")
+
+    def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
+        return chunk.columns
+
+    def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
+        values = chunk[column]
+        hits = [Hit(values.misnested, variant="uneven")]
+        stacked = column == "pixel_values" and chunk.has("input_ids")  # A row may hold a list of images.
+        expected = contract.depths.get(column, 1 if column == "input_ids" and not contract.measured else None)
+        if values.shapes is not None and expected == values.depth - 1 and not stacked:
+            hits += rows_where(values.shapes[:, 0] == 1, certain=contract.measured, variant="extra")
+        return hits
+
+    def advise(self, seen: Seen, contract: Contract) -> Advice:
+        if seen.variant == "uneven":
+            return Advice(
+                f"{quoted(seen.stored)} nested differently from the other rows", "# store every row the same way"
+            )
+        names = ", ".join(map(quoted, seen.siblings if seen.stored in seen.siblings else [seen.stored]))
+        fix = f"dataset = dataset.map(lambda row: {{name: row[name][0] for name in [{names}]}})"
+        return Advice(f"an extra level of nesting in {quoted(seen.stored)}", fix)

@@ -1,0 +1,106 @@
+"""Running the rules on one chunk, so that one cause gives one hit."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.ragged import Ragged, as_numpy
+from hf_sentinel.rules.base import Chunk, Hit, Rule
+
+_REMEMBERED_SHAPES = 8192
+
+
+class Found(NamedTuple):
+    rule: Rule
+    column: str
+    hit: Hit
+
+    @property
+    def is_error(self) -> bool:
+        return self.rule.severity == "error" and self.hit.certain
+
+
+class Checker:
+    def __init__(self, rules: Sequence[Rule], contract: Contract) -> None:
+        self.rules, self.contract = rules, contract
+        self._plans: dict[Any, list[tuple[Rule, str]]] = {}
+        self._left_to_check: dict[Any, list[tuple[Rule, str]]] = {}
+
+    def check(self, chunk: Chunk) -> list[Found]:
+        return _one_per_cause(self._run(self._plan(chunk), chunk))
+
+    def errors(self, arrays: dict[str, np.ndarray], training: bool) -> list[Found]:
+        """The errors in a batch. It runs at every step, so shapes that passed once are not judged again."""
+        chunk = batch_chunk(arrays, training)
+        shapes = (training, *[(name, array.shape, array.dtype) for name, array in arrays.items()])
+        remaining = self._left_to_check.get(shapes)
+        if remaining is not None and not self._run(remaining, chunk):
+            return []
+        plan = [step for step in self._plan(chunk) if step[0].may_fail(self.contract)]
+        errors = [found for found in _one_per_cause(self._run(plan, chunk)) if found.is_error]
+        if not errors and len(self._left_to_check) < _REMEMBERED_SHAPES:
+            self._left_to_check[shapes] = [step for step in plan if not step[0].shapes_only]
+        return errors
+
+    def _plan(self, chunk: Chunk) -> list[tuple[Rule, str]]:
+        layout = (
+            chunk.collated,
+            *chunk.other_shapes,
+            *[(n, c.depth, c.values.dtype.kind) for n, c in chunk.columns.items()],
+        )
+        if layout not in self._plans:
+            self._plans[layout] = [(rule, name) for rule in self.rules for name in rule.columns(chunk, self.contract)]
+        return self._plans[layout]
+
+    def _run(self, plan: list[tuple[Rule, str]], chunk: Chunk) -> list[Found]:
+        contract = self.contract
+        return [
+            Found(rule, name, hit) for rule, name in plan for hit in rule.check(name, chunk, contract) if len(hit.rows)
+        ]
+
+
+def _one_per_cause(found: list[Found]) -> list[Found]:
+    kept = []
+    for index, this in enumerate(found):
+        hit = this.hit
+        causes = [other.hit.rows for at, other in enumerate(found) if _explains(other, this, earlier=at < index)]
+        if causes:
+            own = ~np.isin(hit.rows, np.concatenate(causes))
+            hit = hit._replace(rows=hit.rows[own], positions=None if hit.positions is None else hit.positions[own])
+        if len(hit.rows):
+            kept.append(this._replace(hit=hit))
+    return kept
+
+
+def _explains(cause: Found, effect: Found, earlier: bool) -> bool:
+    if effect.is_error and not cause.is_error:
+        return False
+    if cause.rule is effect.rule:  # A row that is null or misshapen in three columns is one broken row.
+        return earlier and (cause.rule.explains_all or cause.rule.shapes_only)
+    everything = cause.rule.explains_all and cause.is_error and effect.rule.name not in cause.rule.explained_by
+    return everything or cause.rule.name in effect.rule.explained_by
+
+
+def host_arrays(batch: Any) -> dict[str, np.ndarray]:
+    """The batch's tensors that can be read without waiting for a device."""
+    if not isinstance(batch, Mapping):
+        return {}
+    arrays = {
+        name: as_numpy(value)
+        for name, value in batch.items()
+        if isinstance(value, np.ndarray) or (getattr(value, "is_cpu", False) and not value.is_sparse)
+    }
+    return {name: array for name, array in arrays.items() if array.ndim and array.dtype.kind in "biuf"}
+
+
+def batch_chunk(arrays: dict[str, np.ndarray], training: bool) -> Chunk:
+    rows = len(arrays["input_ids"] if "input_ids" in arrays else next(iter(arrays.values()), ()))
+    chunk = Chunk({}, collated=True, training=training)
+    for name, array in arrays.items():
+        if len(array) == rows:
+            chunk.columns[name] = Ragged.from_array(array)
+        else:
+            chunk.other_shapes[name] = array.shape
+    return chunk

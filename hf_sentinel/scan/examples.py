@@ -1,0 +1,91 @@
+"""What makes a row findable in its source: an excerpt to search for, and its id or path columns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hf_sentinel.contract.limits import holds_tokens
+from hf_sentinel.contract.vocabulary import Vocabulary
+from hf_sentinel.report import Example
+
+_ID_NAMES = ("id", "idx", "index", "uid", "guid", "key", "path", "file", "filename", "file_name", "url")
+_TOKENS_AROUND = 10
+_CHARACTERS = 160
+
+
+class Describer:
+    def __init__(self, vocabulary: Vocabulary | None, id_column: str | None, labels_are_tokens: bool) -> None:
+        self._vocabulary, self._id_column, self._labels_are_tokens = vocabulary, id_column, labels_are_tokens
+
+    def fill(self, example: Example, record: Any, column: str | None, stored: str | None) -> Example:
+        if isinstance(record, Mapping):
+            example.ids = self._ids(record)
+            example.excerpt, example.mark = self._excerpt(record, column or "", stored, example.position)
+        return example
+
+    def _ids(self, record: Mapping[str, Any]) -> dict[str, str]:
+        flat = {name: value.get("path") if isinstance(value, dict) else value for name, value in record.items()}
+        chosen = [self._id_column] if self._id_column in flat else [name for name in flat if _is_id(str(name))]
+        values = {str(name): plain(flat[name]) for name in chosen if name}
+        return {name: _safe(str(value)[:80]) for name, value in values.items() if isinstance(value, str | int)}
+
+    def _excerpt(
+        self, record: Mapping[str, Any], column: str, stored: str | None, position: int | None
+    ) -> tuple[str, tuple[int, int] | None]:
+        values = plain(record.get(stored or column))
+        tokens = holds_tokens(column) or (column == "labels" and self._labels_are_tokens)
+        if tokens and self._vocabulary and position is not None and _is_flat(values) and position < len(values):
+            return self._around(self._vocabulary, values, position)
+        texts = [
+            value
+            for name, value in record.items()
+            if isinstance(value, str) and not _is_id(str(name)) and name != stored
+        ]
+        ids = next(
+            (plain(value) for name, value in record.items() if holds_tokens(str(name))), values if tokens else None
+        )
+        if texts:
+            text = max(texts, key=len)
+        elif self._vocabulary and _is_flat(ids):
+            text = self._vocabulary.text(ids[: 4 * _TOKENS_AROUND + 1])
+        else:
+            shown = ids if _is_flat(ids) and ids else values
+            text = "" if shown is None else str(shown[: 2 * _TOKENS_AROUND] if _is_flat(shown) else shown)
+        return _safe(text[:_CHARACTERS]) + ("…" if len(text) > _CHARACTERS else ""), None
+
+    def _around(self, vocabulary: Vocabulary, ids: list[Any], position: int) -> tuple[str, tuple[int, int]]:
+        start, end = max(position - _TOKENS_AROUND, 0), position + _TOKENS_AROUND
+        # Each part is cut from a decoding that starts at the same token, which keeps the spaces between them.
+        before, through, whole = (vocabulary.text(ids[start:stop]) for stop in (position, position + 1, end))
+        if through == before:  # The fault is a value that decoding leaves out.
+            fault = f"<{ids[position]}>"
+            through, whole = before + fault, before + fault + whole[len(before) :]
+        lead = "… " if start else ""
+        first = len(before) + (through[len(before) : len(before) + 1] == " " and len(through) > len(before) + 1)
+        return lead + whole + (" …" if end < len(ids) else ""), (len(lead) + first, len(lead) + len(through))
+
+
+def whole_row(dataset: Any, row: int) -> dict[str, Any] | None:
+    """A row as stored, with the columns that Trainer removes. No transform, decoder or device is involved."""
+    if isinstance(dataset, list):
+        return dataset[row] if row < len(dataset) and isinstance(dataset[row], dict) else None
+    if hasattr(dataset, "_indices") and hasattr(dataset, "data") and row < len(dataset):
+        stored = row if dataset._indices is None else dataset._indices.column(0)[row].as_py()
+        return dataset.data.slice(stored, 1).to_pylist()[0]
+    return None
+
+
+def plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") and getattr(value, "ndim", 0) < 2 else value
+
+
+def _is_flat(value: Any) -> bool:
+    return isinstance(value, list) and not any(isinstance(item, list) for item in value[:1])
+
+
+def _is_id(name: str) -> bool:
+    name = name.lower()
+    return name in _ID_NAMES or name in ("audio", "image") or name.endswith(("_id", "_path", "_file"))
+
+
+def _safe(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

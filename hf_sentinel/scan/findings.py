@@ -1,0 +1,64 @@
+"""From a tally of hits to a finding that a person can act on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.report import Example, Finding
+from hf_sentinel.rules import rule_named
+from hf_sentinel.rules.base import Advice, Rule, Seen
+from hf_sentinel.scan.columns import Roles
+from hf_sentinel.scan.tally import Key, Tally
+
+
+@dataclass(kw_only=True)
+class Wording:
+    split: str
+    roles: Roles
+    contract: Contract
+    total: int
+    noun: str = "rows"
+    lowest_label: int | None = None
+
+    def finding(
+        self, key: Key, tally: Tally, rows: Any, examples: Sequence[Example], *, count: int | None = None
+    ) -> Finding:
+        count = len(rows) if count is None else count
+        advice = self.advice(key, tally)
+        share = "" if key.certain else f" ({count / max(self.total, 1):.1%})"
+        verb = "has" if count == 1 else "have"
+        finding = Finding(
+            rule=key.rule,
+            severity="error" if key.certain else "warning",
+            split=self.split,
+            column=self.roles.get(key.column, key.column) or None,
+            examples=list(examples),
+            message=f'{count:,} of {self.total:,} {self.noun}{share} in "{self.split}" {verb} {advice.problem}',
+            fix=advice.fix,
+            limit=advice.limit,
+        )
+        finding.set_rows(rows)
+        finding.count = count
+        return finding
+
+    def advice(self, key: Key, tally: Tally) -> Advice:
+        siblings = [self.roles[role] for role in ("input_ids", *self.contract.aligned) if role in self.roles]
+        seen = Seen(
+            key.column, self.roles.get(key.column, key.column), key.variant, frozenset(tally.values), tally.depth,
+            siblings or ["input_ids"], self.lowest_label,
+        )  # fmt: skip
+        return rule_named(key.rule).advise(seen, self.contract)
+
+
+def setup_finding(rule: Rule, advice: Advice, split: str | None) -> Finding:
+    severity = rule.severity if advice.certain else "warning"
+    return Finding(
+        rule=rule.name, severity=severity, split=split, message=advice.problem, fix=advice.fix, limit=advice.limit
+    )
+
+
+def downgrade(finding: Finding, reason: str) -> None:
+    if finding.severity == "error":
+        finding.severity = "warning"
+        finding.message += f" ({reason})"

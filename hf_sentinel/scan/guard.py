@@ -1,0 +1,176 @@
+"""Judging one collated batch, and tracing its errors to the rows that it was made from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hf_sentinel.contract import Contract
+from hf_sentinel.messages import log, one_line
+from hf_sentinel.report import Example, Finding
+from hf_sentinel.rules import rule_named
+from hf_sentinel.rules.base import Advice, Chunk, Rule, Seen, Setup
+from hf_sentinel.scan.checker import Checker, Found, batch_chunk, host_arrays
+from hf_sentinel.scan.columns import roles_of, rows_chunk
+from hf_sentinel.scan.examples import Describer
+from hf_sentinel.scan.findings import Wording, setup_finding
+from hf_sentinel.scan.tally import Totals
+
+Collate = Callable[[Sequence[Any]], Any]
+"""Returns the batch, or the exception that collating raised."""
+
+
+class Traced(NamedTuple):
+    findings: list[Finding]
+    positions: list[int]
+    """Of the bad rows, in the batch. Empty when the set-up is at fault, or the rows are unknown."""
+
+
+class Guard:
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        contract: Contract,
+        describer: Describer,
+        probe: Callable[[Any, bool], bool] | None = None,
+    ) -> None:
+        """`probe` says whether the model really rejects a batch."""
+        self.checker, self.describer, self._probe = Checker(rules, contract), describer, probe
+        self._refuted: set[tuple[str, str]] = set()
+
+    def errors(self, batch: Any, training: bool) -> list[Found]:
+        errors = self.checker.errors(host_arrays(batch), training)
+        if not errors or not self.checker.contract.own_code:
+            return errors
+        errors = [found for found in errors if (found.rule.name, found.column) not in self._refuted]
+        if errors and not self.proven(batch, training):
+            self._refuted |= {(found.rule.name, found.column) for found in errors}
+            log.warning(
+                "%s in %r is let through: your own model or loss is not shown to reject it",
+                errors[0].rule.name,
+                errors[0].column,
+            )
+            return []
+        return errors
+
+    def proven(self, batch: Any, training: bool) -> bool:
+        contract = self.checker.contract
+        return not contract.own_code or self._probe is None or (contract.measured and self._probe(batch, training))
+
+    def trace(
+        self, batch: Any, rows: Sequence[Any] | None, numbers: Sequence[int] | None, collate: Collate | None, *,
+        split: str, training: bool, noun: str = "rows of the batch", whole: Callable[[int], Any] | None = None,
+    ) -> Traced:  # fmt: skip
+        """Axis 0 need not be rows, and one row's length is every row's width, so each row is collated alone.
+
+        `batch` may be the collator's exception. `whole` gives a row by number, with the columns that were removed.
+        """
+        contract = self.checker.contract
+        errors = [] if isinstance(batch, Exception) else self.checker.errors(host_arrays(batch), training)
+        if rows is None or numbers is None or collate is None:
+            return Traced(self._untraced(batch, errors, split, training), [])
+        stored = list({name: None for row in rows if hasattr(row, "keys") for name in row})
+        roles = roles_of(stored, chosen={}, extra=contract.depths)
+        totals, positions, refused = Totals(), [], []
+        for position, (row, number) in enumerate(zip(rows, numbers)):
+            if row is None:
+                continue
+            chunk, hits = self._alone(row, roles, collate, errors, training)
+            if hits is None:
+                refused.append(position)
+            elif hits and number not in [numbers[earlier] for earlier in positions]:
+
+                def describe(example: Example, _: int, column: str, row: Any = row, number: int = number) -> Example:
+                    record = {**(whole(number) or {}), **row} if whole and hasattr(row, "keys") else row
+                    return self.describer.fill(example, record, column, roles.get(column))
+
+                firsts = [found._replace(hit=_first(found)) for found in hits]
+                totals.add(
+                    0, np.full(max(found.hit.rows[0] for found in hits) + 1, number), firsts, chunk, contract, describe
+                )
+            if hits:
+                positions.append(position)
+        wording = Wording(split=split, roles=roles, contract=contract, total=len(rows), noun=noun)
+        findings = []
+        for key, tally in totals.tallies.items():
+            tally.describe()
+            for (_, number), example in tally.examples:
+                example.row = number
+            findings.append(wording.finding(key, tally, tally.rows({}), [example for _, example in tally.examples]))
+        if isinstance(batch, Exception) and 0 < len(refused) < len(rows):
+            findings.append(self._refusal(batch, split, [numbers[position] for position in refused], len(rows), noun))
+            positions += refused
+        return Traced(findings or self._together(batch, errors, split, training), sorted(positions))
+
+    def _alone(
+        self, row: Any, roles: dict[str, str], collate: Collate, errors: list[Found], training: bool
+    ) -> tuple[Chunk, list[Found] | None]:
+        """The row's own errors; None if the collator refuses it and no rule says why."""
+        alone, rules = collate([row]), {found.rule for found in errors}
+        if not isinstance(alone, Exception):
+            arrays = host_arrays(alone)
+            hits = [found for found in self.checker.errors(arrays, training) if found.rule in rules]
+            if hits:
+                return batch_chunk(arrays, training), hits
+        # A random collator may hide a bad value this time, and one that is given a null may drop the column.
+        chunk = rows_chunk([row], roles, training)
+        stored = [found for found in self.checker.check(chunk) if found.is_error]
+        if errors:
+            hits = [found for found in stored if found.rule in rules and found.rule.name.endswith(("-vocab", "-range"))]
+        else:
+            hits = [found for found in stored if found.rule.explains_all and not found.rule.passes_in_company]
+        return chunk, hits or (None if isinstance(alone, Exception) else [])
+
+    def _together(self, batch: Any, errors: list[Found], split: str, training: bool) -> list[Finding]:
+        """No row fails alone, so the collator made the fault."""
+        if isinstance(batch, Exception):
+            return [self._refusal(batch, split, [], 0, "")]
+        chunk, contract = batch_chunk(host_arrays(batch), training), self.checker.contract
+        pad = rule_named("pad-token-out-of-vocab")
+        if (advice := pad.inspect(Setup(samples=[(chunk, chunk)]), contract)) and advice.certain:
+            return [setup_finding(pad, advice, split)] if pad in self.checker.rules else []
+        findings = self._untraced(batch, errors, split, training)
+        for finding in findings:
+            finding.message += "; no row has it alone, so the collator makes it"
+            finding.count, finding.fix = 0, "# check the collator's padding values, and what it adds to each row"
+        return findings
+
+    def _untraced(self, batch: Any, errors: list[Found], split: str, training: bool) -> list[Finding]:
+        if isinstance(batch, Exception):
+            return []
+        chunk, contract, totals = batch_chunk(host_arrays(batch), training), self.checker.contract, Totals()
+
+        def describe(example: Example, row: int, column: str) -> Example:
+            example.source = f"position {row} in the batch"
+            return self.describer.fill(
+                example, {name: c.row(row) for name, c in chunk.columns.items() if c.depth < 2}, column, column
+            )
+
+        totals.add(0, None, errors, chunk, contract, describe)
+        total = max(map(len, chunk.columns.values()), default=0)
+        wording = Wording(
+            split=split, roles={n: n for n in chunk.columns}, contract=contract, total=total, noun="entries of a batch"
+        )
+        findings = []
+        for key, tally in totals.tallies.items():
+            tally.describe()
+            findings.append(
+                wording.finding(key, tally, [], [example for _, example in tally.examples], count=tally.count)
+            )
+        return findings
+
+    def _refusal(self, error: Exception, split: str, numbers: list[int], total: int, noun: str) -> Finding:
+        rule = rule_named("collator-fails")
+        advice = rule.advise(Seen("", "", one_line(error)), self.checker.contract)
+        subject = (
+            f'{len(numbers)} of {total} {noun} in "{split}" have' if numbers else f'rows of "{split}" together have'
+        )
+        finding = setup_finding(rule, Advice(f"{subject} {advice.problem}", advice.fix), split)
+        finding.set_rows(sorted(set(numbers)))
+        return finding
+
+
+def _first(found: Found) -> Any:
+    """One stored row may become several entries of a batch."""
+    hit = found.hit
+    return hit._replace(rows=hit.rows[:1], positions=None if hit.positions is None else hit.positions[:1])

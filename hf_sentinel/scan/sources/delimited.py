@@ -1,0 +1,163 @@
+"""CSV and TSV, with the delimiter and the header found from the content."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_sentinel.contract.limits import ALIGNED_COLUMNS, KNOWN_COLUMNS, holds_tokens
+from hf_sentinel.messages import InputError
+from hf_sentinel.scan.sources.base import Piece, Record, Split, Wanted, normalised
+from hf_sentinel.scan.sources.cells import Shortened, parse_cell
+from hf_sentinel.scan.sources.text import MAX_LINE_BYTES, blocks, decoded
+
+_PIECE_CHARACTERS = 1 << 20
+_HEAD_ROWS = 50
+
+
+class Line(NamedTuple):
+    number: int
+    fields: list[str]
+    ended: bool
+    """Whether a newline follows it."""
+
+
+class DelimitedSplit(Split):
+    text_only = True
+
+    def __init__(self, path: Path) -> None:
+        self.files = [path]
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+        order = "\t,;|" if ".tsv" in path.suffixes else ",;\t|"
+        guesses = [(*_find_header(head := self._head(delimiter)), delimiter, head) for delimiter in order]
+        _, index, self.delimiter, head = max(guesses, key=lambda guess: guess[0])
+        if not head:
+            next(self._lines(self.delimiter), None)  # Raises what kept the head from being read.
+            raise InputError(f"{path} is empty")
+        self._header = head[index]
+        self.header = self._header.fields
+        self.columns = [name.strip() for name in self.header]
+        if twice := [name for name, count in Counter(self.columns).items() if name and count > 1]:
+            raise InputError(f"{path}:{self._header.number} names the column {twice[0]!r} twice. Rename one.")
+        self._parsers = {name: parser for name in self.columns if (parser := self._parser(name, head[index + 1 :]))}
+
+    def _head(self, delimiter: str) -> list[Line]:
+        head: list[Line] = []
+        with suppress(csv.Error, _UnclosedQuote):
+            for line in islice(self._lines(delimiter), _HEAD_ROWS):
+                head.append(line)
+        return head
+
+    def _parser(self, name: str, head: list[Line]) -> Callable[[str], Any] | None:
+        """None for a column of text, which is kept as it is."""
+        role, index = normalised(name), self.columns.index(name)
+        cells = [line.fields[index] for line in head if index < len(line.fields) and line.fields[index].strip()]
+        parse = partial(parse_cell, decimal_comma=self.delimiter != ",")
+        if (holds_tokens(role) or role in ALIGNED_COLUMNS) and not any("[" in cell or "(" in cell for cell in cells):
+            return partial(parse_cell, bare_list=True)
+        if holds_tokens(role) or role in (*KNOWN_COLUMNS, "label"):
+            return parse
+        with suppress(Shortened):
+            if 2 * sum(isinstance(parse(cell), str) for cell in cells) >= len(cells):
+                return None
+        return parse
+
+    def _lines(self, delimiter: str) -> Iterator[Line]:
+        path, last, exhausted = self.files[0], "", False
+
+        def physical() -> Iterator[str]:
+            nonlocal last, exhausted
+            for block in blocks(path, size=1 << 18):
+                for last in io.StringIO(decoded(block).replace("\x1a", ""), newline=""):
+                    yield last
+            exhausted = True
+
+        reader = csv.reader(physical(), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+        number = 1
+        for fields in reader:
+            if exhausted:
+                raise _UnclosedQuote(
+                    f"{path} is truncated, or has an unclosed quote: the row at line {number} never ends"
+                )
+            if any(field.strip() for field in fields):
+                yield Line(number, fields, last.endswith(("\n", "\r")))
+            number = reader.line_num + 1
+
+    def rows(self) -> Iterator[Line]:
+        try:
+            yield from (line for line in self._lines(self.delimiter) if line.number > self._header.number)
+        except csv.Error as error:
+            raise InputError(f"{self.files[0]} cannot be read as CSV: {error}") from None
+
+    def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
+        lines, size = [], 0
+        for line in self.rows():
+            lines.append(line)
+            size += sum(map(len, line.fields)) + 32
+            if size > _PIECE_CHARACTERS:
+                yield partial(self._load, lines, wanted())
+                lines, size = [], 0
+        if lines:
+            yield partial(self._load, lines, wanted())
+
+    def record(self, line: Line, columns: Sequence[str] | None = None) -> dict[str, Any]:
+        return {
+            name: self._parsers[name](cell) if name in self._parsers else cell
+            for name, cell in zip(self.columns, line.fields)
+            if columns is None or name in columns
+        }
+
+    def _load(self, lines: list[Line], columns: Sequence[str]) -> Piece:
+        records, malformed = [], {}
+        for index, line in enumerate(lines):
+            try:
+                self._check_fields(line)
+                records.append(self.record(line, columns))
+            except InputError as error:
+                raise InputError(f"{self.files[0]}:{line.number}: {error}") from None
+            except ValueError as error:
+                records.append({})
+                malformed[index] = str(error)
+
+        def whole(index: int) -> Record:
+            with suppress(Shortened):
+                return self.record(lines[index])
+            return dict(zip(self.columns, lines[index].fields))
+
+        piece = Piece.of_records(records, dict.fromkeys(columns))
+        piece.malformed, piece.record = malformed, whole
+        piece.source = lambda index: f"{self.files[0]}:{lines[index].number}"
+        return piece
+
+    def _check_fields(self, line: Line) -> None:
+        expected = max(index for index, name in enumerate(self.columns) if name) + 1
+        if len(line.fields) < expected and not line.ended:
+            raise InputError("the file is truncated: it ends in the middle of this row. Save or copy it again.")
+        if len(line.fields) < expected or any(field.strip() for field in line.fields[len(self.columns) :]):
+            raise ValueError(f"{len(line.fields)} fields where the header has {expected}")
+        if line.fields == self.header:
+            raise ValueError("the header again")
+
+
+class _UnclosedQuote(InputError):
+    pass
+
+
+def _find_header(head: list[Line]) -> tuple[tuple[int, float, int], int]:
+    """How well this delimiter fits, and which line is the header. Titles above it fill fewer fields."""
+    known = {*KNOWN_COLUMNS, "label", "text"}
+    filled = [sum(bool(field.strip()) for field in line.fields) for line in head]
+    named = [
+        sum(normalised(field) in known or holds_tokens(normalised(field)) for field in line.fields) for line in head
+    ]
+    usual = max(Counter(filled).items(), key=lambda item: item[::-1], default=(0, 0))[0]
+    index = next((i for i, line in enumerate(head) if named[i] or (filled[i] >= usual - (not line.fields[0]))), 0)
+    index = next((i for i, count in enumerate(named[:10]) if count), index)
+    width = len(head[index].fields) if head else 0
+    regular = sum(len(line.fields) == width for line in head[index:]) / max(len(head) - index, 1)
+    return (named[index] if head else -1, regular if width > 1 else 0.5, width), index

@@ -1,0 +1,1 @@
+"""Running a command from outside: restarts, repeats and hangs."""

@@ -1,0 +1,157 @@
+"""One start of the supervised command, from launch until its last process is gone."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from hf_sentinel import process
+from hf_sentinel.files import write_atomically
+from hf_sentinel.messages import InputError
+from hf_sentinel.recording import formats
+from hf_sentinel.recording.folder import records_of
+from hf_sentinel.supervisor import hangs
+from hf_sentinel.supervisor.job import VARIABLE, Job, Plan
+from hf_sentinel.supervisor.output import Clues, Relay
+
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2")
+_GRACE_SECONDS = 3
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    code: int
+    exit: formats.Exit
+    interrupted: bool = False
+    """We were told to end, so nothing is restarted."""
+    last_error: str = ""
+    attempts: list[tuple[int, Path]] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return self.code != 0 or self.exit.hung
+
+
+def run_once(
+    job: Job, plan: Plan, *, hang_timeout: float | None = None, folder: str | None = None, quiet: bool = False
+) -> Outcome:
+    """`quiet` sends the command's stdout to stderr, to keep ours for a report."""
+    clues, kills_before = Clues(), process.oom_kills()
+    relays = [Relay(2, clues), *([Relay(1, None)] if hang_timeout else [])]
+    try:
+        child = subprocess.Popen(
+            plan.command, env=job.prepare(plan), cwd=folder, stderr=relays[0].child_end,
+            stdout=relays[-1].child_end if hang_timeout or quiet else None,
+        )  # fmt: skip
+    except OSError as error:
+        raise InputError(f"cannot run {plan.command[0]!r}: {error.strerror}. Check the command after `--`.") from None
+    finally:
+        for relay in relays:
+            relay.start()
+    own: set[psutil.Process] = set()
+    hang = None
+    try:
+        with _signals_passed_to(child) as received:
+            while child.poll() is None and not hang:
+                own = {member for member in own if member.is_running()} | set(process.family(child.pid))
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(0.5)
+                if hang_timeout and child.poll() is None:
+                    hang = hangs.check(job, hang_timeout, max(relay.last_output for relay in relays))
+    finally:
+        _end(own | _marked(job), gently=not hang)
+        child.wait()
+        for relay in relays:
+            relay.finish()
+    name, kills = clues.signal or process.fatal_signal(child.returncode), process.oom_kills()
+    description = process.describe_exit(child.returncode) + (
+        f", after a process died of {clues.signal}" if clues.signal else ""
+    )
+    oom_killed = name == "SIGKILL" and not hang and None not in (kills, kills_before) and kills != kills_before
+    seen = formats.Exit(
+        description=hang.description if hang else description + ("; the OOM-kill counter rose" if oom_killed else ""),
+        signal=name, asserts=clues.asserts, hung=bool(hang), oom_killed=oom_killed,
+    )  # fmt: skip
+    outcome = Outcome(
+        code=child.returncode,
+        exit=seen,
+        interrupted=bool(received),
+        last_error=clues.last_error,
+        attempts=job.attempts(),
+    )
+    if outcome.attempts:
+        _leave_note(outcome.attempts[-1][1], seen, hang)
+    return outcome
+
+
+def _leave_note(attempt: Path, seen: formats.Exit, hang: hangs.Hang | None) -> None:
+    with suppress(InputError, OSError):
+        for record in records_of(attempt):
+            behind = bool(hang and record.meta.rank in hang.ranks)
+            if not (record.ending and record.ending.state == "finished"):
+                write_atomically(
+                    record.path / formats.EXIT, msgspec.json.encode(msgspec.structs.replace(seen, hung=behind))
+                )
+
+
+@contextmanager
+def _signals_passed_to(child: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        name = signal.Signals(number).name
+        if name in _ENDING:
+            received.append(number)
+        if name not in ("SIGINT", "SIGQUIT") or not _in_foreground():  # A terminal sends those to the child itself.
+            child.send_signal(number)
+
+    previous = {}
+    with suppress(ValueError):  # Only the main thread can handle signals.
+        for number in [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]:
+            if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay ignoring.
+                previous[number] = signal.signal(number, pass_on)
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _in_foreground() -> bool:
+    for stream in (0, 1, 2):
+        with suppress(OSError):
+            return not hasattr(os, "tcgetpgrp") or os.tcgetpgrp(stream) == os.getpgrp()
+    return False
+
+
+def _marked(job: Job) -> set[psutil.Process]:
+    """Processes that left the tree between two looks still carry this job's folder in their environment."""
+    found = set()
+    for candidate in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if candidate.environ().get(VARIABLE) == str(job.path):
+                found.add(candidate)
+    return found
+
+
+def _end(processes: set[psutil.Process], *, gently: bool) -> None:
+    def living() -> list[psutil.Process]:
+        alive = []
+        for member in processes:
+            with suppress(psutil.Error):
+                alive += [member] if process.running(member.pid, member.create_time()) else []
+        return alive
+
+    for end in ([lambda some: process.send(some, signal.SIGTERM)] if gently else []) + [process.kill]:
+        end(living())
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while living() and time.monotonic() < deadline:
+            time.sleep(0.05)

@@ -1,0 +1,80 @@
+"""Passing a child's output through, and reading what it says about a death."""
+
+import os
+import re
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from hf_sentinel import process
+from hf_sentinel.failure import device_assert
+
+_LONGEST_LINE = 1 << 14
+_MOST_ASSERTS = 3
+_LAUNCHER_CODE = re.compile(r"failed \(exitcode: (-?\d{1,10})\)|returned non-zero exit status (\d{1,10})")
+_LAUNCHER_SIGNAL = re.compile(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]{2,8})")
+
+
+class Clues:
+    """A launcher exits with 1 whatever happened, and an assert's line is in no exception."""
+
+    def __init__(self) -> None:
+        self.asserts: list[str] = []
+        self.signal: str | None = None
+        self.last_error = ""
+        self._pending = b""
+
+    def feed(self, data: bytes) -> None:
+        *lines, rest = re.split(rb"[\r\n]", self._pending + data)
+        self._pending = rest[-_LONGEST_LINE:]
+        for line in lines:
+            self._read(line[-_LONGEST_LINE:].decode(errors="replace"))
+
+    def _read(self, line: str) -> None:
+        if (meaning := device_assert(line)) and meaning not in self.asserts and len(self.asserts) < _MOST_ASSERTS:
+            self.asserts.append(meaning)
+        elif code := _LAUNCHER_CODE.search(line):
+            self.signal = self.signal or process.fatal_signal(int(code[1] or code[2]))
+        elif named := _LAUNCHER_SIGNAL.search(line):
+            self.signal = self.signal or named[1]
+        elif not self.last_error and (error := re.match(r"(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception))\b", line)):
+            self.last_error = error[1]
+
+
+class Relay:
+    """One of the child's streams. If ours is a terminal so is the child's, and its progress bars stay as they are."""
+
+    def __init__(self, target: int, clues: Clues | None) -> None:
+        self._target, self._clues = target, clues
+        self.last_output = time.time()
+        if os.isatty(target) and sys.platform != "win32":
+            import termios
+            import tty
+
+            self._source, self.child_end = os.openpty()
+            tty.setraw(self.child_end)
+            termios.tcsetwinsize(self.child_end, termios.tcgetwinsize(target))
+        else:
+            self._source, self.child_end = os.pipe()
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+
+    def start(self) -> None:
+        os.close(self.child_end)
+        self._thread.start()
+
+    def _pump(self) -> None:
+        with suppress(OSError):  # A terminal signals its end with an error.
+            while data := os.read(self._source, 1 << 16):
+                self.last_output = time.time()
+                if self._clues:
+                    self._clues.feed(data)
+                with suppress(OSError):  # Keep draining if our own reader has gone, or the child would block.
+                    while data:
+                        data = data[os.write(self._target, data) :]
+        if self._clues:
+            self._clues.feed(b"\n")
+        os.close(self._source)
+
+    def finish(self) -> None:
+        self._thread.join(5)

@@ -1,0 +1,86 @@
+"""The last rung of the ladder: the user's own command, up to the step that failed, with its outputs redirected."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from hf_sentinel.diagnosis import verdicts
+from hf_sentinel.diagnosis.crash import Crash, first_crashes
+from hf_sentinel.messages import InputError, log
+from hf_sentinel.recording import formats
+from hf_sentinel.recording import trust as signing
+from hf_sentinel.recording.folder import RunFolder, records_of
+from hf_sentinel.recording.record import Record
+from hf_sentinel.report import Report
+from hf_sentinel.supervisor.child import run_once
+from hf_sentinel.supervisor.job import Plan, Rerun
+from hf_sentinel.supervisor.restarts import new_job, report_on
+
+
+def run_again(attempt: Path, report: Report, *, trust: bool) -> Report:
+    crash = first_crashes(records_of(attempt))[0]
+    record, step, diagnosis = crash.record, crash.record.status.step, report.diagnosis
+    assert diagnosis
+    command = _command(record, trust)
+    # Broken weights need a start from before the damage; anything else, the nearest one.
+    older = [] if crash.failure.kind == "non-finite" else [number for number in record.checkpoints if number < step]
+    checkpoint = record.checkpoints[max(older)] if older else record.meta.resumed_from
+    scratch = attempt / "rerun"
+    shutil.rmtree(scratch, ignore_errors=True)
+    log.info("running the command again up to step %d, with its output in %s", step, scratch)
+    with new_job() as job:
+        plan = Plan(command=command.words, rerun=Rerun(str(scratch), step, checkpoint))
+        outcome = run_once(job, plan, folder=command.folder, quiet=True)
+        again = report_on(outcome)
+    if again and again.diagnosis and outcome.attempts:
+        report = again
+        again.diagnosis.evidence.insert(0, "the command was run again, and failed again")
+    elif not again and outcome.attempts and _passed(crash, outcome.attempts[-1][1]):
+        diagnosis.verdict, diagnosis.cause = "not-reproduced", verdicts.CAUSES["not-reproduced"]
+        diagnosis.evidence.append(f"the command was run again, and got past the same batch at step {step}")
+        diagnosis.next = verdicts.next_step(diagnosis, crash, replayed=True, trusted=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+    else:
+        diagnosis.evidence.append(
+            f"run again, the command did not meet the same batch; it ended with {outcome.exit.description}"
+        )
+    if report.diagnosis and report.diagnosis.verdict == "inconclusive":
+        report.diagnosis.next = (
+            "hf-sentinel run --repeat 10 -- COMMAND  # to see whether it follows the step, the rows or neither"
+        )
+    with suppress(OSError):
+        RunFolder(attempt.parent).save(report, attempt)
+    return report
+
+
+def _passed(crash: Crash, attempt: Path) -> bool:
+    step, rank = crash.record.status.step, crash.record.meta.rank
+    again = next((record for record in records_of(attempt) if record.meta.rank == rank), None)
+    return bool(again and step in again.steps and again.steps[step] == crash.record.steps.get(step))
+
+
+def _command(record: Record, trust: bool) -> formats.Command:
+    if not record.meta.optimizer_known:
+        raise InputError(
+            "--rerun cannot redirect the outputs of a plain loop. Use `hf-sentinel run --repeat N -- COMMAND`."
+        )
+    try:
+        content, own = signing.opened((record.path / formats.COMMAND).read_bytes())
+        command = msgspec.json.decode(content, type=formats.Command)
+    except (OSError, msgspec.DecodeError):
+        raise InputError("the record holds no command, as after a notebook run. Run it again yourself.") from None
+    if not own and not trust:
+        raise InputError(
+            "the recorded command is not signed with your key. Add --trust only if you trust whoever wrote this folder."
+        )
+    if any(signing.REDACTED in word for word in command.words):
+        raise InputError(
+            "the command had a secret, which was not recorded. Run it yourself, with `hf-sentinel run -- COMMAND`."
+        )
+    if record.meta.ranks > 1 and not command.whole_job:
+        raise InputError(
+            "only one rank's command is on record. Run the launcher again, with `hf-sentinel run -- COMMAND`."
+        )
+    return command
