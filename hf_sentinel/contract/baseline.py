@@ -75,7 +75,7 @@ class Baselines:
         """The same columns with harmless contents, under ever stronger assumptions about what is wrong."""
         batch = {name: value for name, value in batch.items() if name not in _PACKING_COLUMNS}
         task = self._outline.task
-        labels = batch.get("labels")
+        labels = batch.get("labels", 0)
         one_class = task in (*tasks.ONE_CLASS_PER_ROW, "multiple-choice") and np.ndim(labels) == 1
         if one_class and not self._outline.own_code:  # Some heads take floats and cut them off without a word.
             batch["labels"] = np.zeros(len(batch["labels"]), np.int64)
@@ -141,7 +141,7 @@ class Baselines:
             shapes["input_features"] = (numbers["num_mel_bins"], 2 * numbers["max_source_positions"])
         if "image_size" in numbers and self._outline.task != "semantic-segmentation":
             shapes["pixel_values"] = (numbers.get("num_channels", 3), numbers["image_size"], numbers["image_size"])
-        if np.ndim(batch.get("input_values")) == 2:
+        if np.ndim(batch.get("input_values", 0)) == 2:
             shapes["input_values"] = (_SECOND_OF_AUDIO,)
         result = dict(batch)
         for name in shapes.keys() & batch.keys():

@@ -39,7 +39,7 @@ def _is_required(subject: Subject, base: Batch, name: str, axis: int) -> bool:
 
 
 def measure_fewest_samples(subject: Subject, base: Batch) -> dict[str, int]:
-    if np.ndim(base.get("input_values")) != 2:
+    if np.ndim(base.get("input_values", 0)) != 2:
         return {}
     columns = token_columns(base, "input_values")
     fewest = {}
@@ -54,7 +54,7 @@ def measure_fewest_samples(subject: Subject, base: Batch) -> dict[str, int]:
 
 
 def measure_tokens_per_image(subject: Subject, base: Batch, contract: Contract) -> int | None:
-    if np.ndim(base.get("pixel_values")) != 4 or "input_ids" not in base or _sized_by_values(base):
+    if np.ndim(base.get("pixel_values", 0)) != 4 or "input_ids" not in base or _sized_by_values(base):
         return None
     placeholders = base["input_ids"] == contract.image_token
     count, rest = divmod(int(placeholders.sum()), len(base["pixel_values"]))

@@ -16,7 +16,7 @@ _SECONDS = 5
 
 
 def measure_aligned(subject: Subject, base: Batch, contract: Contract) -> tuple[str, ...]:
-    if np.ndim(base.get("input_ids")) < 2:
+    if np.ndim(base.get("input_ids", 0)) < 2:
         return ALIGNED_COLUMNS
     ids = base["input_ids"]
     aligned = [name for name in ALIGNED_COLUMNS if name not in base]

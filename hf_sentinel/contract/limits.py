@@ -14,8 +14,14 @@ FEATURE_COLUMNS = ("input_features", "input_values", "pixel_values")
 SPAN_COLUMNS = ("start_positions", "end_positions")
 PREFERENCE_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 KNOWN_COLUMNS = (
-    *TOKEN_COLUMNS, *ALIGNED_COLUMNS, *FEATURE_COLUMNS, *SPAN_COLUMNS, "labels", "decoder_attention_mask", "seq_lengths",
-)  # fmt: skip
+    *TOKEN_COLUMNS,
+    *ALIGNED_COLUMNS,
+    *FEATURE_COLUMNS,
+    *SPAN_COLUMNS,
+    "labels",
+    "decoder_attention_mask",
+    "seq_lengths",
+)
 
 
 def holds_tokens(column: str) -> bool:

@@ -21,8 +21,15 @@ _PROBE = "hf_sentinel.contract.measuring:CapsuleProbe"
 
 
 class LiveModel:
-    def __init__(self, model: Any, *, trainer: Any = None, loss: Callable[..., Any] | None = None, tokenizer: Any = None,
-                 collators: dict[str, Any] | None = None) -> None:  # fmt: skip
+    def __init__(
+        self,
+        model: Any,
+        *,
+        trainer: Any = None,
+        loss: Callable[..., Any] | None = None,
+        tokenizer: Any = None,
+        collators: dict[str, Any] | None = None,
+    ) -> None:
         self.model, self.trainer, self.loss, self.tokenizer = model, trainer, loss, tokenizer
         self._collators = collators
         self._capsule: Capsule | None = None

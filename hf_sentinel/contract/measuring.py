@@ -21,7 +21,7 @@ def measure(subject: Subject, samples: Sequence[Mapping[str, Any]]) -> Contract:
     base = baselines.find(samples)
     if base is None:
         return declared.from_tables(subject.model, contract, first_line(baselines.obstacle, 160))
-    labels = base.get("labels")
+    labels = base.get("labels", 0)
     if contract.task == "sequence-classification" and is_array(labels, "f") and np.ndim(labels) > 1:
         contract.task = "multi-label-classification"
     contract.measured = True

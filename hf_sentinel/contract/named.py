@@ -44,5 +44,5 @@ def named_contract(request: Request, samples: Sequence[Mapping[str, Any]]) -> tu
     path = cache.store_vocabulary(vocabulary) if vocabulary else None
     if (path or not vocabulary) and (contract.measured or not request.model):
         stamps = cache.stamps([*files, path])
-        cache.store(name, cache.Entry(contract=contract, files=stamps, vocabulary=path and str(path)))
+        cache.store(name, cache.Entry(contract=contract, files=stamps, vocabulary=str(path) if path else None))
     return contract, Vocabulary(lambda: vocabulary) if vocabulary else None

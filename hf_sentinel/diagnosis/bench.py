@@ -83,7 +83,8 @@ class Bench:
             completed = 0 < batch.number < min(in_flight | {number}) and batch.step < (before_step or batch.step + 1)
             return 0 if completed else 1 if batch.number < 0 else 2, abs(batch.number - number)
 
-        size, taken, pool = len(suspect.ids or ()), set(suspect.ids or ()), []
+        size, taken = len(suspect.ids or ()), set(suspect.ids or ())
+        pool: list[Row] = []
         for batch in sorted(others, key=preference):
             for row in self.rows_of(batch.number):
                 if len(pool) < 3 * size and self.row_id(row) not in taken:

@@ -115,7 +115,8 @@ def _by_replacement(batch: Sequence[T], control: list[T], run: Oracle[T]) -> tup
         chosen = set(kept)
         return [item if place in chosen else control[place] for place, item in enumerate(batch)]
 
-    rest, guilty = list(range(len(batch))), []
+    rest = list(range(len(batch)))
+    guilty: list[int] = []
     while (failure := run(among_controls(rest))) is not None:
         if failure == UNDECIDED:
             return Conviction("unproven"), []

@@ -27,10 +27,17 @@ class Inquest:
         self._trust_capsule, self._trusted = trust_capsule, True
         status, failure = crash.record.status, crash.failure
         self._diagnosis = Diagnosis(
-            verdict="inconclusive", cause="", split=status.split, step=status.step, phase=status.phase, rank=crash.record.meta.rank,
-            failure=str(failure), device_lost=failure.kind == "device", stack=None if crash.raised else failure.stack or None,
-            checkpoint=next(sorted(crash.record.checkpoints.items(), reverse=True), (0, None))[1],
-        )  # fmt: skip
+            verdict="inconclusive",
+            cause="",
+            split=status.split,
+            step=status.step,
+            phase=status.phase,
+            rank=crash.record.meta.rank,
+            failure=str(failure),
+            device_lost=failure.kind == "device",
+            stack=None if crash.raised else failure.stack or None,
+            checkpoint=crash.record.checkpoints.get(max(crash.record.checkpoints, default=0)),
+        )
         self._evidence = self._diagnosis.evidence
         self._findings: list[Finding] = []
 

@@ -73,7 +73,8 @@ class Ladder:
         return History(older[-1], older[-1]) if older else History(None, 0)
 
     def _try_batches(self, how: str, history_of: Any) -> Proof | None:
-        proofs, passed = [], 0
+        proofs: list[Proof] = []
+        passed = 0
         suspects = self._crash.in_flight
         # Going back in the stream means starting over from the anchor.
         for batch in suspects if how == "without weights" else sorted(suspects, key=lambda batch: batch.number):

@@ -78,7 +78,7 @@ class Replayer:
             error = self._hollow.run_hollow(batch, training=training)
         except (Exception, Undecided) as raised:
             error = raised
-        return Failure.of(error) if isinstance(error, Exception) else error and UNDECIDED
+        return Failure.of(error) if isinstance(error, Exception) else UNDECIDED if error else None
 
     def _run_with_weights(self, trial: Trial, batch: Any, training: bool) -> Failure | None:
         subject, weights = self._with_weights()

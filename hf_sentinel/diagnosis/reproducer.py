@@ -77,7 +77,7 @@ class Case:
             self._subject = Subject.unpack(capsule, random_like)
         self.model, self.rows = self._subject.model, self._case["rows"]
         collators = self._subject.collators
-        self.collator = collators.get(self._case["split"]) or next(iter(collators.values()), None)
+        self.collator: Any = collators.get(self._case["split"]) or next(iter(collators.values()), None)
         if (folder / "weights.pt").exists() and not self._hollow:
             tensors, optimizer = torch.load(folder / "weights.pt", map_location="cpu", weights_only=True)
             for name, tensor in weights_of(self.model).items():

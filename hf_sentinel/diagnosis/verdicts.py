@@ -22,7 +22,8 @@ def after_bad_rows(output_dir: object, checkpoint: str | None) -> str:
     if not checkpoint:
         return look + 'then mend or drop the rows and start again, or train with Sentinel(on_bad_row="skip")'
     return look + (
-        f'then resume on the unchanged dataset: Sentinel(on_bad_row="skip"), trainer.train(resume_from_checkpoint={checkpoint!r})\n'
+        'then resume on the unchanged dataset: Sentinel(on_bad_row="skip"), '
+        f"trainer.train(resume_from_checkpoint={checkpoint!r})\n"
         "(dropping a row reshuffles the epoch, so a resumed run would repeat some rows and miss others)"
     )
 

@@ -169,11 +169,9 @@ class Weights:
         limit = self._subject.trainer.args.max_grad_norm or math.inf
         norm = float(torch.nn.utils.clip_grad_norm_(self._subject.model.parameters(), limit))
         recorded = record.windows[step + 1].previous_norm if step + 1 in record.windows else None
-        if recorded is not None and math.isfinite(recorded) and not replaced and not self.doubts:
-            if not math.isclose(norm, recorded, rel_tol=0.02, abs_tol=1e-6):
-                self.doubts.append(
-                    f"the gradient norm of step {step} is {norm:.4g} in the replay, and was {recorded:.4g}"
-                )
+        comparable = recorded is not None and math.isfinite(recorded) and not replaced and not self.doubts
+        if comparable and not math.isclose(norm, recorded or 0, rel_tol=0.02, abs_tol=1e-6):
+            self.doubts.append(f"the gradient norm of step {step} is {norm:.4g} in the replay, and was {recorded:.4g}")
         for group, rate in zip(self.optimizer.param_groups, window.rates):
             group["lr"] = rate
         self.optimizer.step()

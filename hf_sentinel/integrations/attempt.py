@@ -59,7 +59,7 @@ class Attempt:
         self.endings = Endings(config, self.recorder, self.ranks, self.gate.whole_row, Report(dataset=name))
         self.rows: int | None = None
         with suppress(TypeError):
-            self.rows = len(datasets.get("train", next(iter(datasets.values()), None)))
+            self.rows = len(datasets.get("train", next(iter(datasets.values()), ())))
         self.skips = SkipLog(self.folder.path / "skipped.jsonl", config.max_skipped, self.rows, self.ranks.rank == 0)
         self.warned_batches = 0
         self.save_checkpoint: Callable[[], str | None] = lambda: None
@@ -73,9 +73,14 @@ class Attempt:
         config, recorder = self.config, self.recorder
         self.endings.mention_last_death()
         recorder.open(
-            ranks=self.ranks.size, dataset=self.name, train_rows=self.rows, libraries=libraries.loaded(),
-            id_column=config.id_column, excerpts=config.excerpts, **facts,
-        )  # fmt: skip
+            ranks=self.ranks.size,
+            dataset=self.name,
+            train_rows=self.rows,
+            libraries=libraries.loaded(),
+            id_column=config.id_column,
+            excerpts=config.excerpts,
+            **facts,
+        )
         with survived("the supervisor's plan could not be read"):
             job = Job.current()
             recorder.command(job.plan().command if job else None)
@@ -100,7 +105,8 @@ class Attempt:
                 anchors.save_initial(self.model.model, recorder.path)
 
     def _spare_batches(self, feeds: Mapping[str, Feed]) -> list[Batch]:
-        batches, encoder = [], RowEncoder(self.config.record_bytes // 64)
+        batches: list[Batch] = []
+        encoder = RowEncoder(self.config.record_bytes // 64)
         for name, feed in feeds.items():
             for numbers, rows in feed.sample[:8]:
                 envelope = Envelope()
@@ -143,7 +149,7 @@ class Attempt:
 
     def _too_many(self, count: int) -> str:
         limit = self.skips.limit(self._rows_seen)
-        return f"{counted(count, 'bad row')} are more than may be skipped (max_skipped={limit}): that many mean a broken set-up"
+        return f"{counted(count, 'bad row')} exceed max_skipped={limit}: that many mean a broken set-up"
 
     def _use(self, guard: Guard) -> Guard:
         self.gate.guard = guard
@@ -187,9 +193,18 @@ class Attempt:
         self._numbered += 1
         self._rows_seen += envelope.size
         batch = Batch(
-            self._numbered, self.recorder.step, split, envelope.epoch, envelope.ids, None, None,
-            False, envelope.failed, envelope.unreadable, envelope.weightless,
-        )  # fmt: skip
+            self._numbered,
+            self.recorder.step,
+            split,
+            envelope.epoch,
+            envelope.ids,
+            None,
+            None,
+            False,
+            envelope.failed,
+            envelope.unreadable,
+            envelope.weightless,
+        )
         if self.config.record == "batches" and self.recorder.working:
             batch.rows = envelope.rows
             with suppress(Exception):  # What cannot be encoded is collated again from its rows.
@@ -215,7 +230,7 @@ class Attempt:
         return numbers
 
     def settle(self, envelopes: Sequence[Envelope], tap: Tap, *, also: bool = False) -> bool:
-        """Agree with the other ranks on these batches: log skips, warn, or stop. Returns whether any rank set `also`."""
+        """Agree with the other ranks: log skips, warn, or stop. Returns whether any rank set `also`."""
         eventful = [envelope for envelope in (*self._left_out, *envelopes) if envelope.findings or envelope.skipped]
         if not self.ranks.any(also or bool(eventful)):
             return False
@@ -232,7 +247,8 @@ class Attempt:
             ]
             stops += [(rank, envelope.epoch, envelope.findings)] if envelope.findings else []
         gathered = self.ranks.gather((skips, stops, also))
-        skips, stops = ([item for part in gathered for item in part[index]] for index in (0, 1))
+        skips = [skip for part in gathered for skip in part[0]]
+        stops = [stop for part in gathered for stop in part[1]]
         if stops and self.config.on_bad_row != "warn":
             self._stop_on_batch(stops, tap)
         self.warn([finding for _, _, findings in stops for finding in findings], len(stops))
@@ -261,9 +277,15 @@ class Attempt:
                 [f"the rows skipped so far are in {self.skips.path}"],
             )
             diagnosis = Diagnosis(
-                verdict="bad-setup", split=skips[0].split, suspects=sorted({skip.row for skip in skips}), step=self.recorder.step,
-                cause=cause, evidence=evidence, next="hf-sentinel preflight DATASET --model MODEL", checkpoint=self.save_checkpoint(),
-            )  # fmt: skip
+                verdict="bad-setup",
+                split=skips[0].split,
+                suspects=sorted({skip.row for skip in skips}),
+                step=self.recorder.step,
+                cause=cause,
+                evidence=evidence,
+                next="hf-sentinel preflight DATASET --model MODEL",
+                checkpoint=self.save_checkpoint(),
+            )
             self.endings.stop(Report(diagnosis=diagnosis, dataset=self.name))
         self.skips.add(skips)
 

@@ -78,7 +78,7 @@ class Sentinel(TrainerCallback):
         return vars(self) | {"_run": None, "_last_guard": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         wrap_trainer_class()  # A hyperparameter search may unpickle the trainer in a new process.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -48,7 +48,7 @@ class Config:
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> "Config":
-        defaults = {field.name: field.default for field in fields(cls)}
+        defaults: dict[str, Any] = {field.name: field.default for field in fields(cls)}
         for name in given.keys() - defaults.keys():
             raise TypeError(str(unknown("option", name, defaults)))
         _warn_of_mistyped_variables([*defaults, *_OTHER_VARIABLES])

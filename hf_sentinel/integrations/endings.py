@@ -43,15 +43,17 @@ class Endings:
                 status = died[0].record.status
                 log.warning(
                     "the last run in this folder died at step %d (%s, %s). To see why: hf-sentinel diagnose %s",
-                    status.step, status.phase, died[0].failure.type, shell_word(last),
-                )  # fmt: skip
+                    status.step,
+                    status.phase,
+                    died[0].failure.type,
+                    shell_word(last),
+                )
 
     def save(self, report: Report, *, on_any_rank: bool = False) -> None:
         if not self._config.excerpts:
             report.hide_excerpts()
         if (self._ranks.rank == 0 or on_any_rank) and self._recorder.working and not (self.passing and report.ok):
-            with survived("the report could not be written"):
-                self._recorder.folder.save(report, self._recorder.attempt)
+            self._recorder.report(report)
 
     def show(self, report: Report) -> None:
         if not self._config.excerpts:
@@ -91,10 +93,19 @@ class Endings:
         )
         evidence += [f"a resumable checkpoint is in {checkpoint}"] if checkpoint else []
         diagnosis = Diagnosis(
-            verdict="bad-sample" if in_data else "bad-setup", split=split, rows=rows, step=self._recorder.step, rank=rank, epoch=epoch,
-            cause=findings[0].message, evidence=evidence, column=findings[0].column, position=example.position, checkpoint=checkpoint,
+            verdict="bad-sample" if in_data else "bad-setup",
+            split=split,
+            rows=rows,
+            step=self._recorder.step,
+            rank=rank,
+            epoch=epoch,
+            cause=findings[0].message,
+            evidence=evidence,
+            column=findings[0].column,
+            position=example.position,
+            checkpoint=checkpoint,
             next=verdicts.after_bad_rows(self._output_dir, checkpoint) if rows else findings[0].fix,
-        )  # fmt: skip
+        )
         self.stop(Report(findings=findings, diagnosis=diagnosis, dataset=self.report.dataset, model=self.report.model))
 
     def stop_on_gradients(self, checkpoint: str | None) -> NoReturn:
@@ -132,7 +143,8 @@ class Endings:
             self.show(report)
             assert report.diagnosis
             error.add_note(
-                f"hf-sentinel: {headline(report)}: {report.diagnosis.cause}\nreport: {recorder.folder.path / 'report.json'}"
+                f"hf-sentinel: {headline(report)}: {report.diagnosis.cause}\nreport: "
+                f"{recorder.folder.path / 'report.json'}"
             )
 
     def _diagnose(self, failure: Failure, *, replay: bool, all_ranks: bool = False) -> Report:

@@ -88,9 +88,14 @@ class Gate:
         if not self.guard or not (isinstance(batch, Exception) or self._has_errors(batch, training)):
             return Traced([], [])
         return self.guard.trace(
-            batch, rows, envelope.ids, collate, split=tap.split, training=training,
+            batch,
+            rows,
+            envelope.ids,
+            collate,
+            split=tap.split,
+            training=training,
             whole=lambda row: None if tap.streamed else self.whole_row(tap.split, row),
-        )  # fmt: skip
+        )
 
     def _spare(self, tap: Tap) -> Any:
         """A sound row, to stand in where a batch has none left."""

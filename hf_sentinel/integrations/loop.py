@@ -132,7 +132,7 @@ class _WatchedLoader:
                     attempt.record_step(envelopes, rng_state(self._device), [], None), default=0
                 )
             attempt.settle(envelopes, tap)
-            # The loss is the user's to compute, so a stand-in batch cannot be given no weight. One process just omits it.
+            # The user computes the loss, so a stand-in batch cannot be given no weight. One process omits it.
             if envelopes and envelopes[0].weightless:
                 if attempt.ranks.size == 1:
                     continue

@@ -50,9 +50,13 @@ class TrainerRun:
         self._output_dir = Path(trainer._get_output_dir(trial))
         self.pipeline = Pipeline(trainer, datasets)
         self.attempt = Attempt(
-            config, Path(config.run_dir or self._output_dir / NAME), self.pipeline.model, datasets,
-            name=self.pipeline.name, accumulation=trainer.args.gradient_accumulation_steps,
-        )  # fmt: skip
+            config,
+            Path(config.run_dir or self._output_dir / NAME),
+            self.pipeline.model,
+            datasets,
+            name=self.pipeline.name,
+            accumulation=trainer.args.gradient_accumulation_steps,
+        )
         self.attempt.endings.passing = not self._training
         self._recorder, self.patches = self.attempt.recorder, Patches()
         self._sharded = bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
@@ -80,10 +84,15 @@ class TrainerRun:
             args.optim,
         )
         self.attempt.open(
-            self.pipeline.feeds, keeps_model=args.local_process_index == 0, whole_weights=not self._sharded,
-            device=args.device.type, devices=max(args.n_gpu, 1), first_step=self._first_step if self._training else trainer.state.global_step,
-            resumed_from=self._resumed_from and os.path.abspath(self._resumed_from), identity=xxhash.xxh3_64_hexdigest(repr(settings).encode()),
-        )  # fmt: skip
+            self.pipeline.feeds,
+            keeps_model=args.local_process_index == 0,
+            whole_weights=not self._sharded,
+            device=args.device.type,
+            devices=max(args.n_gpu, 1),
+            first_step=self._first_step if self._training else trainer.state.global_step,
+            resumed_from=self._resumed_from and os.path.abspath(self._resumed_from),
+            identity=xxhash.xxh3_64_hexdigest(repr(settings).encode()),
+        )
         around = self.patches.around
         around(trainer, "evaluation_loop", self._evaluation_loop)
         if not self._training:

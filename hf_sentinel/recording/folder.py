@@ -71,7 +71,8 @@ def attempt_at(path: Path) -> Path:
     if not os.path.exists(path):
         raise InputError(f"{path} does not exist. Give the run's output_dir.")
     raise InputError(
-        f"{path} holds no record of a run that can be read. Train with callbacks=[Sentinel()], then give that output_dir."
+        f"{path} holds no record of a run that can be read. Train with callbacks=[Sentinel()], then give that "
+        "output_dir."
     )
 
 

@@ -124,7 +124,8 @@ class Record:
     @cached_property
     def anchors(self) -> dict[int, str]:
         """Stored weights by the number of steps that they have had, oldest first."""
-        found = {self.meta.first_step: str(path) for path in [self.shared(formats.INITIAL)] if path.exists()}
+        initial = self.shared(formats.INITIAL)
+        found = {self.meta.first_step: str(initial)} if initial.exists() else {}
         for path in self.path.parent.glob("rank-*/" + formats.SNAPSHOT.format("*")):
             if (step := path.stem.partition("-")[2]).isdigit():
                 found[int(step)] = str(path)

@@ -25,6 +25,7 @@ from hf_sentinel.recording.folder import RunFolder
 from hf_sentinel.recording.formats import Batch, Command, Ending, Meta, Phase, Window
 from hf_sentinel.recording.ring import RingWriter
 from hf_sentinel.recording.stacks import StackDumps
+from hf_sentinel.report import Report
 
 F = TypeVar("F", bound=Callable[..., None])
 DEFAULT_RECORD_BYTES = 128 << 20
@@ -63,9 +64,14 @@ class Recorder:
         self.folder.create(self.attempt.name, self._rank)
         self.step = facts.get("first_step", 0) + 1
         meta = Meta(
-            format=formats.FORMAT, rank=self._rank, pid=os.getpid(), host=socket.gethostname(),
-            started=psutil.Process().create_time(), oom_kills=process.oom_kills(), **facts,
-        )  # fmt: skip
+            format=formats.FORMAT,
+            rank=self._rank,
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            started=psutil.Process().create_time(),
+            oom_kills=process.oom_kills(),
+            **facts,
+        )
         self.write(formats.META, meta)
         for name, capacity in (
             (formats.RING, self.capacity),
@@ -90,6 +96,10 @@ class Recorder:
     def write(self, name: str, value: Any) -> None:
         write_atomically(self.path / name, value if isinstance(value, bytes) else msgspec.json.encode(value))
 
+    @_harmless
+    def report(self, report: Report) -> None:
+        self.folder.save(report, self.attempt)
+
     def mark(self, phase: Phase, fetching: list[int] | None = None) -> None:
         """Called several times a step, hence without the decorator."""
         self.phase = phase
@@ -107,7 +117,8 @@ class Recorder:
 
     @_harmless
     def window(self, window: Window, batches: Sequence[Batch]) -> None:
-        ids, digest = [], 0
+        ids: list[int] = []
+        digest = 0
         for batch in batches:
             self._ring.write(_encode(batch))
             ids += batch.ids or ()

@@ -95,13 +95,13 @@ def profile(chunk: Chunk, classes: int | None) -> dict[str, tasks.Column]:
 
 
 def _mostly_floats(column: Ragged) -> bool:
-    return 4 * len(column.floats) > np.count_nonzero(column.sizes)
+    return bool(4 * len(column.floats) > np.count_nonzero(column.sizes))
 
 
 def single_row_batches(chunk: Chunk, count: int = 3) -> list[dict[str, np.ndarray]]:
     """The first whole rows, each as a batch of one with the types that a collator would give it."""
     columns = {name: column for name, column in chunk.columns.items() if column.values.size}
-    whole = np.flatnonzero(np.all([column.sizes > 0 for column in columns.values()], axis=0)) if columns else []
+    whole: Any = np.flatnonzero(np.all([column.sizes > 0 for column in columns.values()], axis=0)) if columns else []
     batches = []
     for row in whole[:count]:
         batch = {}

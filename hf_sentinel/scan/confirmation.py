@@ -128,8 +128,8 @@ class Confirmation:
         )
         for key, tally in totals.worth_reporting().items():
             if key.rule not in reported and key.rule != "mixed-padding-sides":
-                rows = tally.rows({}) if all(piece < 0 for piece, _ in tally.parts) else []
-                findings.append(wording.finding(key, tally, rows, [], count=tally.count))
+                named: Any = tally.rows({}) if all(piece < 0 for piece, _ in tally.parts) else []
+                findings.append(wording.finding(key, tally, named, [], count=tally.count))
         return findings
 
     def _weighed(self, finding: Finding, batch: Any) -> Finding:

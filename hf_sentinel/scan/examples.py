@@ -1,7 +1,7 @@
 """What makes a row findable in its source: an excerpt to search for, and its id or path columns."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from hf_sentinel.contract.limits import holds_tokens
 from hf_sentinel.contract.vocabulary import Vocabulary
@@ -78,7 +78,7 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") and getattr(value, "ndim", 0) < 2 else value
 
 
-def _is_flat(value: Any) -> bool:
+def _is_flat(value: Any) -> TypeGuard[list[Any]]:
     return isinstance(value, list) and not any(isinstance(item, list) for item in value[:1])
 
 

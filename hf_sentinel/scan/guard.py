@@ -58,9 +58,17 @@ class Guard:
         return not contract.own_code or self._probe is None or (contract.measured and self._probe(batch, training))
 
     def trace(
-        self, batch: Any, rows: Sequence[Any] | None, numbers: Sequence[int] | None, collate: Collate | None, *,
-        split: str, training: bool, noun: str = "rows of the batch", whole: Callable[[int], Any] | None = None,
-    ) -> Traced:  # fmt: skip
+        self,
+        batch: Any,
+        rows: Sequence[Any] | None,
+        numbers: Sequence[int] | None,
+        collate: Collate | None,
+        *,
+        split: str,
+        training: bool,
+        noun: str = "rows of the batch",
+        whole: Callable[[int], Any] | None = None,
+    ) -> Traced:
         """Axis 0 need not be rows, and one row's length is every row's width, so each row is collated alone.
 
         `batch` may be the collator's exception. `whole` gives a row by number, with the columns that were removed.
@@ -71,7 +79,8 @@ class Guard:
             return Traced(self._untraced(batch, errors, split, training), [])
         stored = list({name: None for row in rows if hasattr(row, "keys") for name in row})
         roles = roles_of(stored, chosen={}, extra=contract.depths)
-        totals, positions, refused = Totals(), [], []
+        totals, refused = Totals(), []
+        positions: list[int] = []
         for position, (row, number) in enumerate(zip(rows, numbers)):
             if row is None:
                 continue

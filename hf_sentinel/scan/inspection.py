@@ -52,7 +52,7 @@ class Inspection:
         if self._raw:
             self._tokenize()
         describer = Describer(self.vocabulary, options.id_column, self.contract.predicts_tokens)
-        self.guard = Guard(options.rules, self.contract, describer, self._live and self._live.fails)
+        self.guard = Guard(options.rules, self.contract, describer, self._live.fails if self._live else None)
 
     def roles(self, name: str) -> columns.Roles:
         split, feed = self.splits[name], self._feeds.get(name)
@@ -100,8 +100,10 @@ class Inspection:
             return False
         if not (self._model or self.options.tokenizer):
             raise InputError(
-                f"{self.name} is not tokenized: it has the columns {listed(self.splits[self._lead].columns)}, and no input_ids. "
-                "Give --model or --tokenizer to tokenize it on the fly, or name the column with --column input_ids=NAME."
+                f"{self.name} is not tokenized: it has the columns {listed(self.splits[self._lead].columns)}, and "
+                "no input_ids. "
+                "Give --model or --tokenizer to tokenize it on the fly, or name the column with --column "
+                "input_ids=NAME."
             )
         self._class_names = self._first_rows.has("labels") and len(self._first_rows["labels"].texts) > 0
         if self._class_names:
@@ -130,8 +132,11 @@ class Inspection:
             request = Request(
                 model=self._model if isinstance(self._model, str) else None,
                 tokenizer=tokenizer if isinstance(tokenizer, str) else None,
-                task=options.task, num_labels=options.num_labels, columns=profile, trust_remote_code=options.trust_remote_code,
-            )  # fmt: skip
+                task=options.task,
+                num_labels=options.num_labels,
+                columns=profile,
+                trust_remote_code=options.trust_remote_code,
+            )
             contract, self.vocabulary = named_contract(request, samples)
         if live:
             named_tokens = contract.tokens if self.vocabulary else None
@@ -206,9 +211,15 @@ class Inspection:
         if not roles:
             return Totals()
         return scan(
-            name, self.splits[name], roles, self.guard.checker, self.guard.describer,
-            training=feed.training if feed else name == "train", seconds=self.options.scan_seconds, ranks=self._ranks,
-        )  # fmt: skip
+            name,
+            self.splits[name],
+            roles,
+            self.guard.checker,
+            self.guard.describer,
+            training=feed.training if feed else name == "train",
+            seconds=self.options.scan_seconds,
+            ranks=self._ranks,
+        )
 
     def _summarise(self, name: str, totals: Totals, report: Report) -> None:
         rows, roles, column = self.splits[name].length or totals.rows, self.roles(name), totals.shape.column or ""

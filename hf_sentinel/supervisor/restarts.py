@@ -79,7 +79,8 @@ def supervise(command: list[str], *, restarts: int, hang_timeout: float | None, 
 
 
 def _blamed(report: Report) -> dict[str, dict[int, str]]:
-    diagnosis, blamed = report.diagnosis, {}  # type: ignore[var-annotated]
+    diagnosis = report.diagnosis
+    blamed: dict[str, dict[int, str]] = {}
     if diagnosis and diagnosis.verdict in ("bad-sample", "bad-update") and diagnosis.split:
         blamed[diagnosis.split] = dict.fromkeys(diagnosis.rows, diagnosis.verdict)
     for finding in [] if diagnosis else report.errors:

@@ -15,7 +15,7 @@ _WATCHED = re.compile(r"/\S*/(libcudart|libcublas|libcudnn|libnccl|libcuda)(?:-\
 def loaded() -> dict[str, str]:
     """Facts about this process, read without touching a device."""
     torch = sys.modules["torch"]
-    facts = {
+    facts: dict[str, str] = {
         name: str(sys.modules[name].__version__)
         for name in ("torch", "transformers", "accelerate", "numpy")
         if name in sys.modules

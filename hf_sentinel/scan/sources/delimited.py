@@ -73,8 +73,9 @@ class DelimitedSplit(Split):
         def physical() -> Iterator[str]:
             nonlocal last, exhausted
             for block in blocks(path, size=1 << 18):
-                for last in io.StringIO(decoded(block).replace("\x1a", ""), newline=""):
-                    yield last
+                for line in io.StringIO(decoded(block).replace("\x1a", ""), newline=""):
+                    last = line
+                    yield line
             exhausted = True
 
         reader = csv.reader(physical(), delimiter=delimiter, skipinitialspace=delimiter != "\t")

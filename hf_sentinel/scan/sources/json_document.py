@@ -115,13 +115,9 @@ class JsonDocumentSplit(Split):
             by_column = all(key.isdigit() for key in values[0])
             self.rows = [{name: document[name][key] for name in document} for key in values[0]] if by_column else values
             self._lines = []
-        elif values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-            if any(isinstance(item, list | str) for value in values for item in value[:1]):
-                self.rows, self._lines, self.layout = (
-                    [dict(zip(document, row)) for row in zip(*values)],
-                    [],
-                    ("columns", None),
-                )
+        elif _are_columns(values):
+            self.rows = [dict(zip(document, row)) for row in zip(*values)]
+            self._lines, self.layout = [], ("columns", None)
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
         for start in range(0, len(self.rows), _ROWS_PER_PIECE):
@@ -135,6 +131,12 @@ class JsonDocumentSplit(Split):
             f"{self.files[0]}:{self._lines[start + index]}" if self._lines else str(self.files[0])
         )
         return piece
+
+
+def _are_columns(values: list[Any]) -> bool:
+    """As opposed to the lists of one row, which hold numbers."""
+    lists = all(isinstance(value, list) and len(value) == len(values[0]) for value in values)
+    return lists and any(isinstance(item, list | str) for value in values for item in value[:1])
 
 
 def _skip(text: str, at: int) -> int:

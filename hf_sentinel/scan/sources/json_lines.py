@@ -111,11 +111,9 @@ class JsonLinesSplit(Split):
     def _by_line(self, block: bytes, lines: list[tuple[int, bytes]], columns: Sequence[str]) -> Piece:
         path = self.files[0]
         rows = [parse_row(line, f"{path}:{number}") for number, line in lines]
-        if rows and isinstance(rows[-1], str) and not block.endswith(b"\n") and lines[-1][1].lstrip().startswith(b"{"):
-            if not lines[-1][1].rstrip(_BLANK + b",").endswith(b"}"):
-                raise InputError(
-                    f"{path} is truncated: it ends in the middle of line {lines[-1][0]}. Save or copy it again."
-                )
+        last = lines[-1][1].strip(_BLANK + b",") if rows and isinstance(rows[-1], str) else b""
+        if not block.endswith(b"\n") and last.startswith(b"{") and not last.endswith(b"}"):
+            raise InputError(f"{path} is truncated: it ends in the middle of line {lines[-1][0]}. Copy it again.")
         depths = {name: self._sample(name).depth if self._sample(name).values.size else None for name in columns}
         piece = Piece.of_records([{} if isinstance(row, str) else row for row in rows], depths)
         piece.malformed = {index: row for index, row in enumerate(rows) if isinstance(row, str)}

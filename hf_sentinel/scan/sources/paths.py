@@ -145,6 +145,7 @@ def _open_hub(name: str) -> dict[str, Split]:
         loaded = datasets.load_dataset(repository, config or None)
     except Exception as error:
         raise InputError(
-            f"{name} does not exist here, and could not be loaded from the Hub ({first_line(str(error), 140)}). Check the name."
+            f"{name} does not exist here, and could not be loaded from the Hub ({first_line(str(error), 140)}). "
+            "Check the name."
         ) from None
     return open_object(loaded, "train")

@@ -1,0 +1,40 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # Parallel workers share the folder of the process that starts them.
+        cache = os.environ["HF_SENTINEL_CACHE"] = tempfile.mkdtemp(prefix="hf-sentinel-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_probe_interpreter():
+    from hf_sentinel.probe.worker import kept_warm
+
+    with kept_warm():
+        yield
+
+
+@pytest.fixture
+def cli():
+    from hf_sentinel.cli import main
+
+    return lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)

@@ -1,0 +1,1 @@
+"""Tiny real models, data and faults, shared by the tests and the benchmarks."""

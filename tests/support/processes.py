@@ -1,0 +1,65 @@
+"""Real child processes. They are forked from a server that has imported the libraries, which saves seconds each."""
+
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import cloudpickle
+
+ROOT = Path(__file__).parents[2]
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.faults", "hf_sentinel.integrations.callback", "transformers.models.t5.modeling_t5"])
+
+
+def _run(pickled, environment):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ.update(environment)
+    cloudpickle.loads(pickled)()
+
+
+def start(function, **environment):
+    process = _context.Process(target=_run, args=(cloudpickle.dumps(function), {**os.environ, **environment}))
+    process.start()
+    return process
+
+
+def finish(process, timeout=120):
+    process.join(timeout)
+    if process.is_alive():
+        process.kill()
+        raise TimeoutError("the child process hung")
+    return process.exitcode
+
+
+def in_child(function, **environment):
+    """The exit code."""
+    return finish(start(function, **environment))
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def on_two_ranks(function):
+    """Two processes joined over gloo on loopback. Returns their exit codes."""
+    job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [start(function, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", **job) for rank in (0, 1)]
+    try:
+        return [finish(rank) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def run(*command, timeout=300, **options):
+    """With this environment's programs first on the path."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)} | options.pop("env", {})
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, env=env, **options)
