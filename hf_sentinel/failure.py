@@ -28,6 +28,7 @@ _PATTERNS: list[tuple[Kind, str]] = [
     ("index", r"IndexError|out of (bounds|range)|Class values must be|Label values must be"),
     ("shape", r"size|shape|length|dimension|channels|do not match"),
 ]
+_FRAMES = 5
 _ASSERT_LINE = re.compile(r"[Aa]ssertion `(.{1,400}?)[`'] failed")
 _ASSERT_MEANINGS = {
     "srcSelectDimSize": "an embedding lookup: a token id, position or token type is beyond its table",
@@ -63,7 +64,7 @@ class Failure:
             type=type(error).__name__,
             message=first_line(str(error)),
             site=f"{PurePath(foreign[-1].filename).name}:{foreign[-1].lineno} in {foreign[-1].name}" if foreign else "",
-            stack="".join(traceback.format_list(frames[-12:])),
+            stack="".join(traceback.format_list([*foreign[-_FRAMES:], *(f for f in frames[-1:] if f not in foreign)])),
         )
 
     @property

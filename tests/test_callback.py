@@ -55,7 +55,14 @@ def test_a_healthy_run_is_bit_identical(tmp_path, arguments, caplog):
     for callbacks in ([], [Sentinel()]):
         extra = {"eval_dataset": Dataset.from_list(tiny.causal_rows(8, seed=1))}
         trainer = tiny.trainer(
-            tmp_path, tiny.gpt2(), tiny.causal_rows(), *callbacks, extra=extra, num_train_epochs=2, eval_strategy="epoch", **arguments
+            tmp_path,
+            tiny.gpt2(),
+            tiny.causal_rows(),
+            *callbacks,
+            extra=extra,
+            num_train_epochs=2,
+            eval_strategy="epoch",
+            **arguments,
         )
         trainer.train()
         outcomes.append(tiny.outcome(trainer))
@@ -99,7 +106,9 @@ def test_a_resumed_run_is_bit_identical(tmp_path, as_stream):
     for name, callbacks in (("plain", []), ("watched", [Sentinel()])):
         for resume in (None, str(tmp_path / name / "checkpoint-5")):
             rows = stream_of(tiny.causal_rows()) if as_stream else tiny.causal_rows()
-            trainer = tiny.trainer(tmp_path / name, tiny.gpt2(), rows, *callbacks, max_steps=16, save_strategy="steps", save_steps=5)
+            trainer = tiny.trainer(
+                tmp_path / name, tiny.gpt2(), rows, *callbacks, max_steps=16, save_strategy="steps", save_steps=5
+            )
             trainer.train(resume)
         outcomes.append(tiny.outcome(trainer))
     assert outcomes[0] == outcomes[1]
@@ -122,7 +131,11 @@ def test_the_guard_names_the_true_row_and_the_model_never_sees_it(tmp_path, argu
     rows = tiny.causal_rows()
     rows[30] = tiny.overlong(rows[30])
     report = stopped(tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel(preflight=False), **arguments))
-    assert (report.diagnosis.verdict, report.diagnosis.rows, report.findings[0].rule) == ("bad-sample", [30], "sequence-too-long")
+    assert (report.diagnosis.verdict, report.diagnosis.rows, report.findings[0].rule) == (
+        "bad-sample",
+        [30],
+        "sequence-too-long",
+    )
 
 
 def test_a_stream_is_guarded_by_position(tmp_path):
@@ -150,10 +163,15 @@ def test_the_checkpoint_of_a_stop_resumes_to_the_same_weights(tmp_path, step):
     straight.train()
     expected = tiny.outcome(straight)[0]
     settings["save_steps"] = 7 if step == 13 else 4
-    broken = tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), Sentinel(preflight=False), collator=BreaksOnce(step), **settings)
+    broken = tiny.trainer(
+        tmp_path, tiny.gpt2(), tiny.causal_rows(), Sentinel(preflight=False), collator=BreaksOnce(step), **settings
+    )
     diagnosis = stopped(broken).diagnosis
     assert (diagnosis.verdict, diagnosis.rows, diagnosis.step) == ("bad-setup", [], step)
-    assert {path.name for path in tmp_path.glob("checkpoint-*")} == {f"checkpoint-{settings['save_steps']}", f"checkpoint-{step - 1}"}
+    assert {path.name for path in tmp_path.glob("checkpoint-*")} == {
+        f"checkpoint-{settings['save_steps']}",
+        f"checkpoint-{step - 1}",
+    }
     resumed = tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), Sentinel(), **settings)
     resumed.train(resume_from_checkpoint=True)
     assert tiny.outcome(resumed)[0] == expected
@@ -161,7 +179,9 @@ def test_the_checkpoint_of_a_stop_resumes_to_the_same_weights(tmp_path, step):
 
 def test_a_stop_never_overwrites_a_checkpoint(tmp_path):
     (tmp_path / "checkpoint-5").mkdir()
-    report = stopped(tiny.trainer(tmp_path, tiny.gpt2(), stream_of(with_bad_id(tiny.causal_rows(), 21)), Sentinel(), max_steps=12))
+    report = stopped(
+        tiny.trainer(tmp_path, tiny.gpt2(), stream_of(with_bad_id(tiny.causal_rows(), 21)), Sentinel(), max_steps=12)
+    )
     assert not list((tmp_path / "checkpoint-5").iterdir())
     assert "_sentinel" in report.diagnosis.checkpoint
 
@@ -171,9 +191,13 @@ def test_a_pad_token_added_without_a_resize_is_one_finding_whose_fix_works(tmp_p
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
 
     def make(**arguments):
-        return tiny.trainer(tmp_path, model, tiny.causal_rows(), Sentinel(), collator=hf.DataCollatorForSeq2Seq(tokenizer), **arguments)
+        return tiny.trainer(
+            tmp_path, model, tiny.causal_rows(), Sentinel(), collator=hf.DataCollatorForSeq2Seq(tokenizer), **arguments
+        )
 
-    assert [(f.rule, f.severity) for f in preflight(make(per_device_train_batch_size=1)).findings] == [("pad-token-out-of-vocab", "warning")]
+    assert [(f.rule, f.severity) for f in preflight(make(per_device_train_batch_size=1)).findings] == [
+        ("pad-token-out-of-vocab", "warning")
+    ]
     (finding,) = stopped(make()).findings
     assert (finding.rule, finding.rows) == ("pad-token-out-of-vocab", [])
     exec(finding.fix, {"model": model, "tokenizer": tokenizer})
@@ -183,7 +207,11 @@ def test_a_pad_token_added_without_a_resize_is_one_finding_whose_fix_works(tmp_p
 def test_evaluate_and_predict_are_guarded(tmp_path):
     trainer = tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), Sentinel())
     bad = Dataset.from_list(with_bad_id(tiny.causal_rows(12), 9))
-    for call, split in ((trainer.evaluate, "eval"), (trainer.predict, "test"), (lambda d: trainer.evaluate({"news": d}), "eval_news")):
+    for call, split in (
+        (trainer.evaluate, "eval"),
+        (trainer.predict, "test"),
+        (lambda d: trainer.evaluate({"news": d}), "eval_news"),
+    ):
         with pytest.raises(SentinelError) as caught:
             call(bad)
         assert (caught.value.report.diagnosis.split, caught.value.report.diagnosis.rows) == (split, [9])
@@ -193,16 +221,29 @@ def test_evaluate_and_predict_are_guarded(tmp_path):
 def test_an_unlabelled_split_stops_only_a_run_that_evaluates_it(tmp_path, scheduled):
     unlabelled = Dataset.from_list([row | {"labels": -1} for row in tiny.class_rows(8)])
     strategy = "epoch" if scheduled else "no"
-    trainer = tiny.trainer(tmp_path, tiny.bert(), tiny.class_rows(), Sentinel(), extra={"eval_dataset": unlabelled}, eval_strategy=strategy)
+    trainer = tiny.trainer(
+        tmp_path, tiny.bert(), tiny.class_rows(), Sentinel(), extra={"eval_dataset": unlabelled}, eval_strategy=strategy
+    )
     assert preflight(trainer).ok != scheduled
     assert stopped(trainer).bad_rows("eval") == list(range(8)) if scheduled else trainer.train().global_step == 12
 
 
 def test_a_callback_added_late_works_and_every_patch_is_undone(tmp_path):
-    trainer = tiny.trainer(tmp_path, tiny.gpt2(), with_bad_id(tiny.causal_rows(), 3), dataloader_num_workers=1, dataloader_persistent_workers=True)
+    trainer = tiny.trainer(
+        tmp_path,
+        tiny.gpt2(),
+        with_bad_id(tiny.causal_rows(), 3),
+        dataloader_num_workers=1,
+        dataloader_persistent_workers=True,
+    )
     trainer.add_callback(Sentinel(preflight=False))
     assert stopped(trainer).diagnosis.rows == [3]
-    assert not [name for owner in (trainer, trainer.accelerator) for name, value in vars(owner).items() if hasattr(value, "sentinel_original")]
+    assert not [
+        name
+        for owner in (trainer, trainer.accelerator)
+        for name, value in vars(owner).items()
+        if hasattr(value, "sentinel_original")
+    ]
     del trainer
     gc.collect()
     assert not multiprocessing.active_children()
@@ -214,7 +255,9 @@ class OwnLoader(hf.Trainer):
 
 
 def test_a_subclass_with_its_own_loader_still_gets_true_rows(tmp_path):
-    trainer = tiny.trainer(tmp_path, tiny.gpt2(), with_bad_id(tiny.causal_rows(), 17), Sentinel(), trainer_class=OwnLoader)
+    trainer = tiny.trainer(
+        tmp_path, tiny.gpt2(), with_bad_id(tiny.causal_rows(), 17), Sentinel(), trainer_class=OwnLoader
+    )
     assert stopped(trainer).diagnosis.rows == [17]
 
 
@@ -237,7 +280,9 @@ def test_a_fault_in_sentinels_own_world_is_one_warning(tmp_path, monkeypatch, ca
     plain.train()
     expected, callbacks = tiny.outcome(plain), [Sentinel(preflight=fault != "broken rule")]
     if fault == "full disk":
-        monkeypatch.setattr("hf_sentinel.recording.ring._write_at", lambda file, content, offset: len(content) * (offset < 20_000))
+        monkeypatch.setattr(
+            "hf_sentinel.recording.ring._write_at", lambda file, content, offset: len(content) * (offset < 20_000)
+        )
     elif fault == "unwritable":
         (tmp_path / "_sentinel").write_text("a file, where the folder should go")
     elif fault == "deleted":
@@ -288,7 +333,9 @@ def test_it_coexists_with_other_features_of_trainer(tmp_path):
 
 def test_a_compiled_model_is_measured_and_guarded(tmp_path):
     rows = with_bad_id(tiny.causal_rows(8), 5)
-    trainer = tiny.trainer(tmp_path, torch.compile(tiny.gpt2(), backend="eager"), rows, Sentinel(), remove_unused_columns=False)
+    trainer = tiny.trainer(
+        tmp_path, torch.compile(tiny.gpt2(), backend="eager"), rows, Sentinel(), remove_unused_columns=False
+    )
     assert stopped(trainer).bad_rows() == [5]
 
 
@@ -298,7 +345,10 @@ def test_options_come_from_the_environment_and_typos_get_a_suggestion(tmp_path, 
     with pytest.raises(InputError, match="Did you mean 'sequence-too-long'"):
         Sentinel(ignore=["sequence-to-long"])
     monkeypatch.setenv("HF_SENTINEL_ON_BAD_ROW", "skip")
-    assert tiny.trainer(tmp_path / "a", tiny.gpt2(), with_bad_id(tiny.causal_rows(), 5), Sentinel()).train().global_step == 12
+    assert (
+        tiny.trainer(tmp_path / "a", tiny.gpt2(), with_bad_id(tiny.causal_rows(), 5), Sentinel()).train().global_step
+        == 12
+    )
     monkeypatch.setenv("HF_SENTINEL_DISABLE", "1")
     with pytest.raises(IndexError) as caught:
         tiny.trainer(tmp_path / "b", tiny.gpt2(), with_bad_id(tiny.causal_rows(), 5), Sentinel()).train()
@@ -308,7 +358,9 @@ def test_options_come_from_the_environment_and_typos_get_a_suggestion(tmp_path, 
 
 def test_with_ids_only_no_training_data_reaches_the_disk(tmp_path):
     rows = [row | {"text": "a private sentence"} for row in with_bad_id(tiny.causal_rows(), 30)]
-    report = stopped(tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel(preflight=False, record="ids"), remove_unused_columns=True))
+    report = stopped(
+        tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel(preflight=False, record="ids"), remove_unused_columns=True)
+    )
     assert report.diagnosis.rows == [30]
     assert (tmp_path / "_sentinel").stat().st_mode & 0o777 == 0o700
     stored = b"".join(path.read_bytes() for path in (tmp_path / "_sentinel").rglob("*") if path.is_file())

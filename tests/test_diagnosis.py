@@ -31,7 +31,7 @@ def crash(trainer, error=Exception):
     with pytest.raises(error) as caught:
         trainer.train()
     assert not isinstance(caught.value, SentinelError)
-    assert "hf-sentinel" in caught.value.__notes__[0]
+    assert "hf-sentinel" in caught.value.__notes__[-1]
     with open(f"{trainer.args.output_dir}/_sentinel/report.json") as file:
         return Report.from_json(file.read()).diagnosis
 
@@ -53,9 +53,12 @@ def test_a_crash_is_bisected_to_row_column_and_position(tmp_path, cli):
     with pytest.raises(IndexError) as caught:
         trainer.train()
     assert caught.value.args == ("index out of range in self",)
-    assert 'bad-sample: train[30], column "input_ids", position 2' in caught.value.__notes__[0]
+    assert 'bad-sample: train[30], column "input_ids", position 2' in caught.value.__notes__[-1]
     report = diagnose(tmp_path)
-    assert (report.diagnosis.step, report.findings[0].examples[0].ids) == (trainer.state.global_step + 1, {"id": "doc-30"})
+    assert (report.diagnosis.step, report.findings[0].examples[0].ids) == (
+        trainer.state.global_step + 1,
+        {"id": "doc-30"},
+    )
     assert reproduces(report.diagnosis)
     for stored in tmp_path.rglob("report.json"):
         stored.unlink()
@@ -134,7 +137,16 @@ def test_whisper_dies_on_its_overlong_transcript(tmp_path, as_assert):
 def test_every_bad_row_of_a_batch_is_named_and_padded_neighbours_are_not(tmp_path):
     rows = with_bad_id(tiny.causal_rows(16), 3)
     rows[7], rows[12]["labels"][1] = tiny.overlong(rows[7]), -1
-    diagnosis = crash(tiny.trainer(tmp_path, tiny.gpt2(), stream_of(tiny.causal_rows(16, 1) + rows), unguarded(), per_device_train_batch_size=16, max_steps=2))
+    diagnosis = crash(
+        tiny.trainer(
+            tmp_path,
+            tiny.gpt2(),
+            stream_of(tiny.causal_rows(16, 1) + rows),
+            unguarded(),
+            per_device_train_batch_size=16,
+            max_steps=2,
+        )
+    )
     assert blamed(diagnosis) == ("bad-sample", [19, 23, 28])
 
 
@@ -154,15 +166,20 @@ def test_a_model_collator_and_loss_defined_in_a_function_are_replayed(tmp_path):
 
     rows = tiny.class_rows()
     faults.poisoned(rows[11])
-    trainer = tiny.trainer(tmp_path, faults.Classifier(), rows, unguarded(), collator=lambda some: collate(some), trainer_class=Weighted)
-    trainer.weights, trainer.lock = torch.ones(faults.POISON), threading.Lock()
+    trainer = tiny.trainer(
+        tmp_path, faults.Classifier(), rows, unguarded(), collator=lambda some: collate(some), trainer_class=Weighted
+    )
+    trainer.weights, trainer.source = torch.ones(faults.POISON), (line for line in "a generator")
     assert blamed(crash(trainer)) == ("bad-sample", [11])
 
 
 def test_rows_that_fail_only_together(tmp_path):
     rows = tiny.class_rows()
     faults.poisoned(rows[17]), faults.poisoned(rows[19], faults.PARTNER)
-    model, collator = faults.Classifier("raise", (faults.POISON, faults.PARTNER)), hf.DataCollatorWithPadding(tiny.tokenizer())
+    model, collator = (
+        faults.Classifier("raise", (faults.POISON, faults.PARTNER)),
+        hf.DataCollatorWithPadding(tiny.tokenizer()),
+    )
     diagnosis = crash(tiny.trainer(tmp_path, model, stream_of(rows), unguarded(), collator=collator, max_steps=12))
     assert blamed(diagnosis) == ("bad-combination", [17, 19])
     assert reproduces(diagnosis)
@@ -185,7 +202,9 @@ def test_a_set_up_that_needs_two_rows_to_fail_is_named_as_the_cause(tmp_path, se
 @pytest.mark.parametrize("place", [16, 18], ids=["first in its batch", "later"])
 def test_a_null_label_is_found_wherever_it_stands(tmp_path, place):
     rows = [{"input_ids": [5, 6, 7 + index], "label": None if index == place else 1} for index in range(24)]
-    trainer = tiny.trainer(tmp_path, tiny.bert(), stream_of(rows), unguarded(), collator=hf.default_data_collator, max_steps=6)
+    trainer = tiny.trainer(
+        tmp_path, tiny.bert(), stream_of(rows), unguarded(), collator=hf.default_data_collator, max_steps=6
+    )
     assert blamed(crash(trainer)) == ("bad-sample", [place])
 
 
@@ -196,22 +215,33 @@ def test_a_probe_that_changes_the_config_does_not_taint_the_next(tmp_path):
     rows = Rows(tiny.class_rows(8))
     rows[5]["labels"] = 0.5
     dataset = torch.utils.data.Subset(rows, range(8))
-    trainer = tiny.trainer(tmp_path, tiny.bert(), dataset, unguarded(), collator=hf.DataCollatorWithPadding(tiny.tokenizer()), per_device_train_batch_size=8)
+    trainer = tiny.trainer(
+        tmp_path,
+        tiny.bert(),
+        dataset,
+        unguarded(),
+        collator=hf.DataCollatorWithPadding(tiny.tokenizer()),
+        per_device_train_batch_size=8,
+    )
     assert blamed(crash(trainer)) == ("bad-sample", [5])
 
 
 def test_the_replay_is_in_the_mode_of_the_crash(tmp_path):
     rows = tiny.ctc_rows(12)
     rows[7] = {"input_values": [0.1] * 100, "labels": [5]}  # Too short to mask, which only training does.
-    trainer = tiny.trainer(tmp_path, tiny.wav2vec2(), rows, unguarded(), collator=tiny.pad_labels, per_device_train_batch_size=1)
-    trainer.evaluate(Dataset.from_list(rows))
+    trainer = tiny.trainer(
+        tmp_path, tiny.wav2vec2(), rows, unguarded(), collator=tiny.pad_labels, per_device_train_batch_size=1
+    )
+    trainer.evaluate(Dataset.from_list(rows[7:8]))
     assert blamed(crash(trainer, ValueError)) == ("bad-sample", [7])
 
 
 def test_a_label_that_the_trainers_loss_hides_is_not_blamed_for_another_crash(tmp_path):
     rows = with_bad_id(tiny.class_rows(8), 2)
     rows[5]["labels"] = -1
-    trainer = tiny.trainer(tmp_path, tiny.bert(), rows, unguarded(), label_smoothing_factor=0.1, per_device_train_batch_size=8)
+    trainer = tiny.trainer(
+        tmp_path, tiny.bert(), rows, unguarded(), label_smoothing_factor=0.1, per_device_train_batch_size=8
+    )
     assert blamed(crash(trainer)) == ("bad-sample", [2])
 
 
@@ -237,7 +267,9 @@ def test_a_packed_row_is_narrowed_to_its_segment(tmp_path):
         positions = torch.cat([torch.arange(length) for row in some for length in row["seq_lengths"]])
         return {"input_ids": ids, "labels": ids, "position_ids": positions[None]}
 
-    diagnosis = crash(tiny.trainer(tmp_path, tiny.llama(), rows, unguarded(), collator=pack, remove_unused_columns=False))
+    diagnosis = crash(
+        tiny.trainer(tmp_path, tiny.llama(), rows, unguarded(), collator=pack, remove_unused_columns=False)
+    )
     assert (*blamed(diagnosis), diagnosis.position, diagnosis.segment) == ("bad-sample", [9], 6, 2)
 
 
@@ -245,15 +277,24 @@ def test_a_packed_row_is_narrowed_to_its_segment(tmp_path):
 def test_a_transform_that_raises_names_its_row(tmp_path, workers):
     rows = [row | {"scale": int(index != 22)} for index, row in enumerate(tiny.causal_rows())]
     dataset = Dataset.from_list(rows).with_transform(
-        lambda some: {"input_ids": some["input_ids"], "labels": [ids * (1 // scale) for ids, scale in zip(some["labels"], some["scale"])]}
+        lambda some: {
+            "input_ids": some["input_ids"],
+            "labels": [ids * (1 // scale) for ids, scale in zip(some["labels"], some["scale"])],
+        }
     )
-    trainer = tiny.trainer(tmp_path, tiny.gpt2(), dataset, unguarded(), remove_unused_columns=False, dataloader_num_workers=workers)
+    trainer = tiny.trainer(
+        tmp_path, tiny.gpt2(), dataset, unguarded(), remove_unused_columns=False, dataloader_num_workers=workers
+    )
     assert blamed(crash(trainer, ZeroDivisionError)) == ("bad-sample", [22])
 
 
 def test_a_crash_in_evaluation_names_the_evaluation_row(tmp_path):
     extra = {"eval_dataset": Dataset.from_list(with_bad_id(tiny.causal_rows(12), 1))}
-    diagnosis = crash(tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), unguarded(), extra=extra, eval_strategy="steps", eval_steps=3))
+    diagnosis = crash(
+        tiny.trainer(
+            tmp_path, tiny.gpt2(), tiny.causal_rows(), unguarded(), extra=extra, eval_strategy="steps", eval_steps=3
+        )
+    )
     assert (*blamed(diagnosis), diagnosis.split) == ("bad-sample", [1], "eval")
 
 
@@ -263,7 +304,9 @@ def test_the_ignore_index_in_compute_metrics_is_foreseen_and_explained(tmp_path,
         "eval_dataset": Dataset.from_list(tiny.causal_rows(8)),
         "compute_metrics": lambda output: {"texts": len(tokenizer.batch_decode(output.label_ids))},
     }
-    diagnosis = crash(tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(8), Sentinel(), extra=extra, eval_strategy="epoch"))
+    diagnosis = crash(
+        tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(8), Sentinel(), extra=extra, eval_strategy="epoch")
+    )
     assert "ignore-index-decoded" in caplog.text
     assert blamed(diagnosis) == ("bad-setup", []) and "-100" in diagnosis.cause and "np.where" in diagnosis.next
 
@@ -285,12 +328,15 @@ def test_another_callbacks_error_blames_no_row(tmp_path):
         def on_pre_optimizer_step(self, *args, **kwargs):
             raise KeyError("a logger's own bug")
 
-    assert blamed(crash(tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), unguarded(), Broken()))) == ("inconclusive", [])
+    assert blamed(crash(tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), unguarded(), Broken()))) == (
+        "inconclusive",
+        [],
+    )
 
 
 def test_a_model_that_cannot_be_pickled_says_so_at_the_start(tmp_path, caplog):
     model = tiny.gpt2()
-    model.lock = threading.Lock()
+    model.source = (line for line in "a generator")
     diagnosis = crash(tiny.trainer(tmp_path, model, with_bad_id(tiny.causal_rows(), 30), unguarded()))
     assert "cannot be replayed" in caplog.text
     assert diagnosis.verdict == "inconclusive" and 30 in diagnosis.suspects
@@ -305,7 +351,9 @@ def nan_label_rows():
 @pytest.mark.parametrize("deferred", [False, True], ids=["read at once", "flag on the device"])
 def test_nan_gradients_stop_before_the_update_with_a_clean_checkpoint(tmp_path, monkeypatch, deferred):
     monkeypatch.setattr("hf_sentinel.integrations.gradients.waits_for_device", lambda _: deferred)
-    report = stopped(tiny.trainer(tmp_path / "a", tiny.bert(num_labels=1), nan_label_rows(), unguarded(), optim="adamw_torch_fused"))
+    report = stopped(
+        tiny.trainer(tmp_path / "a", tiny.bert(num_labels=1), nan_label_rows(), unguarded(), optim="adamw_torch_fused")
+    )
     diagnosis = report.diagnosis
     assert (*blamed(diagnosis), report.findings[0].rule) == ("bad-sample", [30], "non-finite-value")
     assert reproduces(diagnosis)
@@ -323,16 +371,22 @@ def test_nan_gradients_stop_before_the_update_with_a_clean_checkpoint(tmp_path, 
 def test_an_impossible_ctc_target_is_blamed_and_a_row_without_labels_is_not(tmp_path):
     rows = tiny.ctc_rows(8)
     rows[2]["labels"], rows[5]["labels"] = [], [5] * 20
-    trainer = tiny.trainer(tmp_path, tiny.wav2vec2(), rows, unguarded(), collator=tiny.pad_labels, per_device_train_batch_size=8)
+    trainer = tiny.trainer(
+        tmp_path, tiny.wav2vec2(), rows, unguarded(), collator=tiny.pad_labels, per_device_train_batch_size=8
+    )
     assert blamed(stopped(trainer).diagnosis) == ("bad-sample", [5])
 
 
 def test_a_nan_loss_with_sound_gradients_never_stops_a_run(tmp_path):
     rows = tiny.seq2seq_rows(8)
     rows[3]["labels"] = [-100, -100]
-    trainer = tiny.trainer(tmp_path, tiny.t5(), rows, Sentinel(), per_device_train_batch_size=1, logging_nan_inf_filter=False)
+    trainer = tiny.trainer(
+        tmp_path, tiny.t5(), rows, Sentinel(), per_device_train_batch_size=1, logging_nan_inf_filter=False
+    )
     trainer.train()
-    assert any(math.isnan(entry.get("loss", 0)) for entry in trainer.state.log_history) and trainer.state.global_step == 8
+    assert (
+        any(math.isnan(entry.get("loss", 0)) for entry in trainer.state.log_history) and trainer.state.global_step == 8
+    )
 
 
 def test_an_overflow_under_a_scaler_never_stops_a_run(tmp_path):
@@ -351,9 +405,23 @@ SGD = {"optim": "sgd", "max_grad_norm": 0.0, "lr_scheduler_type": "constant", "c
 def test_an_earlier_update_that_broke_the_weights_is_found(tmp_path, snapshots):
     rows = faults.regression_rows()
     rows[33]["labels"] = 1e6
-    trainer = tiny.trainer(tmp_path, faults.Regressor(), stream_of(rows), Sentinel(snapshot_steps=snapshots), learning_rate=0.1, max_steps=12, **SGD)
+    trainer = tiny.trainer(
+        tmp_path,
+        faults.Regressor(),
+        stream_of(rows),
+        Sentinel(snapshot_steps=snapshots),
+        learning_rate=0.1,
+        max_steps=12,
+        **SGD,
+    )
     if snapshots:  # They must be enough, as for a model whose initial weights are too large to keep.
-        trainer.add_callback(type("Forgets", (hf.TrainerCallback,), {"on_train_begin": lambda *_, **__: next(tmp_path.rglob("initial.safetensors")).unlink()}))
+        trainer.add_callback(
+            type(
+                "Forgets",
+                (hf.TrainerCallback,),
+                {"on_train_begin": lambda *_, **__: next(tmp_path.rglob("initial.safetensors")).unlink()},
+            )
+        )
     diagnosis = stopped(trainer).diagnosis
     assert (*blamed(diagnosis), diagnosis.step) == ("bad-update", [33], 9)
     assert reproduces(diagnosis)

@@ -25,7 +25,9 @@ def skipped(folder):
 @pytest.mark.parametrize(("size", "accumulation"), [(4, 2), (1, 8)])
 def test_the_update_equals_that_of_the_other_rows_alone(tmp_path, preflight, size, accumulation):
     rows = tiny.causal_rows(8)
-    expected = tiny.trainer(tmp_path, tiny.gpt2(**NO_DROPOUT), rows[:5] + rows[6:], per_device_train_batch_size=7, **ONE_SGD_STEP)
+    expected = tiny.trainer(
+        tmp_path, tiny.gpt2(**NO_DROPOUT), rows[:5] + rows[6:], per_device_train_batch_size=7, **ONE_SGD_STEP
+    )
     expected.train()
     trainer = tiny.trainer(
         tmp_path, tiny.gpt2(**NO_DROPOUT), with_bad_id(rows, 5), Sentinel(on_bad_row="skip", preflight=preflight),
@@ -62,7 +64,9 @@ def test_a_row_that_the_collator_refuses_is_skipped(tmp_path, preflight):
 def test_it_stops_just_past_the_cap(tmp_path, preflight):
     def make(cap):
         sentinel = Sentinel(on_bad_row="skip", max_skipped=cap, preflight=preflight)
-        return tiny.trainer(tmp_path, tiny.gpt2(), with_bad_id(tiny.causal_rows(), 1, 20, 40), sentinel, num_train_epochs=2)
+        return tiny.trainer(
+            tmp_path, tiny.gpt2(), with_bad_id(tiny.causal_rows(), 1, 20, 40), sentinel, num_train_epochs=2
+        )
 
     assert make(3).train().global_step == 24
     assert "max_skipped=2" in str(stopped(make(2)))
@@ -77,7 +81,12 @@ def test_a_stopped_run_resumed_with_skipping_trains_every_other_row_once(tmp_pat
             return 0
 
     rows = with_bad_id(tiny.causal_rows(), 30)
-    assert stopped(tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel(preflight=False), trainer_class=Counting)).diagnosis.step > 1
+    assert (
+        stopped(
+            tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel(preflight=False), trainer_class=Counting)
+        ).diagnosis.step
+        > 1
+    )
     tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel(on_bad_row="skip"), trainer_class=Counting).train(True)
     assert seen == Counter(tuple(row["input_ids"]) for row in rows[:30] + rows[31:])
 
@@ -96,7 +105,9 @@ def test_evaluation_skips_but_prediction_does_not(tmp_path):
 def test_warn_reports_and_goes_on(tmp_path, caplog):
     rows = tiny.class_rows()
     rows[9]["labels"] = -1  # Label smoothing trains it as class 0.
-    trainer = tiny.trainer(tmp_path, tiny.bert(), rows, Sentinel(on_bad_row="warn", preflight=False), label_smoothing_factor=0.1)
+    trainer = tiny.trainer(
+        tmp_path, tiny.bert(), rows, Sentinel(on_bad_row="warn", preflight=False), label_smoothing_factor=0.1
+    )
     assert trainer.train().global_step == 12
     assert "train[9]" in caplog.text
     assert trainer.state.log_history[-1]["sentinel/bad_batches"] == 1

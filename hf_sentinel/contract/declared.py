@@ -7,20 +7,8 @@ from torch import nn
 
 from hf_sentinel.contract import tasks
 from hf_sentinel.contract.limits import ALIGNED_COLUMNS, IGNORED, Contract, Ctc, Length, Range, Tokens
-from hf_sentinel.probe.capsule import unpatched, unwrapped
+from hf_sentinel.probe.capsule import LIBRARIES, unpatched, unwrapped
 
-_LIBRARIES = {
-    "builtins",
-    "abc",
-    "torch",
-    "transformers",
-    "peft",
-    "trl",
-    "accelerate",
-    "bitsandbytes",
-    "timm",
-    "hf_sentinel",
-}
 STEP_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs")
 
 
@@ -31,7 +19,7 @@ def core(model: Any) -> Any:
 
 
 def is_own(code: Any) -> bool:
-    return (getattr(code, "__module__", None) or "").split(".")[0] not in _LIBRARIES
+    return (getattr(code, "__module__", None) or "").split(".")[0] not in LIBRARIES
 
 
 def own_code(model: nn.Module, trainer: Any, loss: Any) -> list[Any]:

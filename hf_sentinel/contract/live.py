@@ -62,15 +62,18 @@ class LiveModel:
         contract.leaks_packed_rows = bool(getattr(config, "use_cache", False)) and not flash and not by_trl
         return replace(contract, tokens=special_tokens(self.tokenizer)) if self.tokenizer is not None else contract
 
-    def fails(self, batch: Any, training: bool) -> bool:
-        """Whether the hollow model provably rejects this batch."""
-        try:
-            with Worker(_PROBE, self.capsule) as worker:
-                return worker.call("fails", portable(batch), training, timeout=_SECONDS)
-        except ProbeDied as death:
-            return death.failure.kind == "signal"
-        except (ProbeError, InputError):
-            return False
+    def fails(self, batches: Sequence[Any], training: bool) -> list[bool]:
+        """Whether the hollow model provably rejects each batch."""
+        answers = []
+        with Worker(_PROBE, self.capsule) as worker:
+            for batch in batches:
+                try:
+                    answers.append(worker.call("fails", portable(batch), training, timeout=_SECONDS))
+                except ProbeDied as death:
+                    answers.append(death.failure.kind == "signal")
+                except (ProbeError, InputError):
+                    return [False] * len(batches)
+        return answers
 
     def _measure(self, samples: Sequence[Mapping[str, Any]]) -> Contract:
         reason = self.capsule.obstacle or "no batch to try it with"

@@ -142,7 +142,7 @@ class Ladder:
             trial,
             found.items,
             found.control,
-            setup_at_fault=found.controls_failed > 1 or not found.control,
+            setup_at_fault=found.controls_failed > 1,
         )
 
     def _without_a_row(self, trial: Trial, failure: Failure) -> Proof | None:

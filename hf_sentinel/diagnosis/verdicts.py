@@ -8,7 +8,7 @@ from hf_sentinel.rules.ignore_index_decoded import FIX as REPLACE_IGNORED
 
 CAUSES: dict[Verdict, str] = {
     "bad-sample": "the step fails on the content of the named rows",
-    "bad-combination": "these rows fail only when they share a batch",
+    "bad-combination": "these rows fail only when they share a batch, which often points at the set-up",
     "bad-update": "the failing batch is innocent: training on the named rows broke the weights",
     "bad-setup": "the step fails whatever the rows: the model, its settings or the environment is at fault",
     "out-of-memory": "memory ran out; the longest rows are suspects, not culprits",
@@ -36,7 +36,7 @@ def next_step(diagnosis: Diagnosis, crash: Crash, *, replayed: bool, trusted: bo
     if diagnosis.verdict in ("bad-sample", "bad-update"):
         return after_bad_rows(output_dir(crash), None if diagnosis.verdict == "bad-update" else diagnosis.checkpoint)
     if diagnosis.verdict == "bad-combination":
-        return "check the collator, the pad token, and what the model needs of a batch; dropping these rows may not be enough"
+        return "check the collator, the pad token and the config; dropping these rows may not be enough"
     if diagnosis.verdict == "out-of-memory":
         return (
             "lower the batch size or the length limit, raise gradient accumulation, or turn on gradient checkpointing"

@@ -38,7 +38,8 @@ class Gate:
     def _admit(self, tap: Tap, envelope: Envelope) -> bool:
         aside, training = self.set_aside.get(tap.split), tap.split == "train"
         bad = {place: aside[row] for place, row in enumerate(envelope.ids or ()) if row in aside} if aside else {}
-        if not bad and not envelope.failed and not self._has_errors(envelope.batch, training):
+        faulty = not envelope.failed and self._has_errors(envelope.batch, training)
+        if not (bad or envelope.failed or faulty):
             self._last_good[tap.split] = envelope
             return True
         # predict() owes one answer for each row, so it never skips.
@@ -50,7 +51,7 @@ class Gate:
                 tap.rows_of(envelope),
                 Collator(tap.loader.collate_fn) if hasattr(tap.loader, "collate_fn") else None,
             )
-        traced = self._trace(tap, envelope, rows, collate)
+        traced = self._trace(tap, envelope, rows, collate) if faulty or envelope.failed else Traced([], [])
         if skipping and envelope.ids:
             reasons = {row: finding.rule for finding in traced.findings for row in finding.rows}
             reasons |= dict.fromkeys(envelope.unreadable or (), "malformed-row")
@@ -67,7 +68,8 @@ class Gate:
                     envelope.failed = ""
                     return False
                 self._encoder.fill(envelope, kept)
-                traced = self._trace(tap, envelope, kept, collate)
+                faulty = self._has_errors(envelope.batch, training)
+                traced = self._trace(tap, envelope, kept, collate) if faulty else Traced([], [])
         envelope.findings = None if envelope.failed else traced.findings
         return True
 
@@ -85,7 +87,7 @@ class Gate:
         if envelope.failed == "collator" and rows and collate:
             batch = collate(rows)
             self._has_errors(collate([self._spare(tap)]), training)  # The first batch may be the one that failed.
-        if not self.guard or not (isinstance(batch, Exception) or self._has_errors(batch, training)):
+        if not self.guard or batch is None:
             return Traced([], [])
         return self.guard.trace(
             batch,

@@ -4,7 +4,10 @@ import copyreg
 import io
 import os
 import pickle
+import pkgutil
 import sys
+import threading
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +18,20 @@ from torch import nn
 
 from hf_sentinel.messages import one_line
 
+LIBRARIES = {
+    "builtins",
+    "abc",
+    "torch",
+    "transformers",
+    "peft",
+    "trl",
+    "accelerate",
+    "bitsandbytes",
+    "timm",
+    "kernels",
+    "hf_sentinel",
+}
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LARGEST_PART = 256 << 20
 _LARGEST_KEPT_TENSOR = 16 << 20
 # What a Trainer holds that a step does not need, or that belongs to the user's process.
@@ -28,7 +45,7 @@ _ARGS_LEFT_BEHIND = ("distributed_state", "deepspeed", "fsdp", "parallelism_conf
 
 @dataclass(kw_only=True)
 class Capsule:
-    """Parts are pickled one by one, so that a lock or socket spoils only the part that holds it."""
+    """Parts are pickled one by one, so that a socket or generator spoils only the part that holds it."""
 
     parts: dict[str, bytes] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
@@ -113,6 +130,7 @@ class _Packer(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, shared: dict[str, Any]) -> None:
         super().__init__(file)
         self._shared = {id(value): name for name, value in shared.items() if value is not None}
+        self._library_globals: dict[int, str] = {}
         self._left_behind: tuple[type, ...] = (torch.optim.Optimizer, torch.utils.data.DataLoader)
         if datasets := sys.modules.get("datasets"):
             self._left_behind += (datasets.Dataset, datasets.DatasetDict, datasets.IterableDataset)
@@ -121,6 +139,12 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if name := self._shared.get(id(obj)):
             return _shared_object, (name,)
+        if isinstance(obj, types.FunctionType):
+            self._note_library_globals(obj)
+        elif place := self._library_globals.get(id(obj)):
+            return pkgutil.resolve_name, (place,)
+        if isinstance(obj, _LOCKS):
+            return threading.RLock, ()
         if isinstance(obj, torch.Tensor):
             return _reduce_tensor(obj)
         if isinstance(obj, nn.Module):
@@ -132,6 +156,15 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(obj, torch.device):
             return torch.device, ("cpu",)
         return super().reducer_override(obj)
+
+    def _note_library_globals(self, function: types.FunctionType) -> None:
+        """A library's hook must share its module's state, such as a context variable, and not get a copy."""
+        module = function.__globals__.get("__name__", "")
+        if module.partition(".")[0] in LIBRARIES or "-packages" in (function.__globals__.get("__file__") or ""):
+            for name in function.__code__.co_names:
+                value = function.__globals__.get(name)
+                if value is not None and not callable(value) and not isinstance(value, types.ModuleType):
+                    self._library_globals[id(value)] = f"{module}:{name}"
 
 
 class _Unpacker(pickle.Unpickler):
@@ -165,11 +198,14 @@ def _kept(raw: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tenso
     return torch.frombuffer(bytearray(raw), dtype=dtype).reshape(shape) if raw else torch.empty(shape, dtype=dtype)
 
 
-def _reduce_module(module: nn.Module) -> tuple[Any, ...]:
+def _reduce_module(module: nn.Module) -> Any:
     if (inner := unwrapped(module)) is not module:
         return _same, (inner,)
     if _is_quantized_linear(module):
         return _dense_linear, (module.in_features, module.out_features, getattr(module, "bias", None) is not None)
+    hooks = [getattr(type(module), name) for name in ("__reduce_ex__", "__reduce__", "__getstate__")]
+    if any(not getattr(hook, "__module__", "torch").startswith("torch") for hook in hooks):
+        return NotImplemented  # It has its own way to be pickled.
     state = dict(vars(module))
     state.pop("_compiled_call_impl", None)
     # Mixed precision and device maps wrap `forward` in closures that belong to the user's process.

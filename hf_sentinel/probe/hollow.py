@@ -138,7 +138,11 @@ class HollowMode(TorchDispatchMode):
                 self._forget(tensor)
             if op._schema.returns and op._schema.returns[0].alias_info:
                 return written[0] if len(written) == 1 else tuple(written)
-        return _map(specs, Spec, Hollow if op.is_view else self._stand_in)
+        result = _map(specs, Spec, Hollow if op.is_view else self._stand_in)
+        if op.overloadpacket is aten.topk and not isinstance(result[1], Hollow):  # Routers count on distinct experts.
+            dim = args[2] if len(args) > 2 else -1
+            result[1].transpose(dim, -1).copy_(torch.arange(args[1]))
+        return result
 
     def _result_specs(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):

@@ -21,6 +21,13 @@ class Found(NamedTuple):
     def is_error(self) -> bool:
         return self.rule.severity == "error" and self.hit.certain
 
+    def values(self, chunk: Chunk) -> set[Any]:
+        """The first faulty value of each row, where the rule points at one."""
+        if self.hit.positions is None:
+            return set()
+        column = chunk[self.column]
+        return set(column.values.take(column.offsets[self.hit.rows] + self.hit.positions, mode="clip").tolist())
+
 
 class Checker:
     def __init__(self, rules: Sequence[Rule], contract: Contract) -> None:

@@ -18,6 +18,8 @@ from hf_sentinel.scan.tally import Key, Totals
 
 _TRIED_FOR_A_WARNING = 8
 _SECONDS_PER_ERROR = 3
+_MOST_PROBED = 100
+_NOT_REJECTED = "your own model or loss is not shown to reject it"
 
 
 class Confirmation:
@@ -34,9 +36,6 @@ class Confirmation:
         ):
             groups.append((list(extremes), rows))  # The batch with the most padding.
         self._sample = [(numbers, rows, feed.collate(rows)) for numbers, rows in groups]
-        self._control = next(
-            (numbers[0] for numbers, _, batch in self._sample if not isinstance(batch, Exception)), None
-        )
         self._bad: set[int] = set()
 
     def _chunk(self, batch: Any) -> Chunk:
@@ -65,10 +64,12 @@ class Confirmation:
         kept = rows if all(outcomes) or not key.certain else np.sort(rows[order[: len(outcomes)][outcomes]])
         if not key.certain:
             return kept, None
-        reason = self._excuse(key, int(kept[0]))
-        if not reason:
-            self._bad.update(kept.tolist())
-        return kept, reason
+        if self._harmless_in_company(key, int(kept[0])):
+            return kept, "it is padded beside other rows, and fails only in a batch of such rows"
+        if not len(proven := self._proven(kept)):
+            return kept, _NOT_REJECTED
+        self._bad.update(proven.tolist())
+        return proven, None
 
     def _survives(self, key: Key, row: int) -> bool:
         batch = self._feed.batch([row])
@@ -81,18 +82,27 @@ class Confirmation:
             found.is_error if key.certain else found.rule.name == key.rule for found in self._guard.checker.check(chunk)
         )
 
-    def _excuse(self, key: Key, row: int) -> str | None:
-        batch = self._feed.batch([row])
-        if rule_named(key.rule).passes_in_company and self._feed.batch_size != 1 and self._control is not None:
-            other = next((n for numbers, _, _ in self._sample for n in numbers if not self._survives(key, n)), row)
-            pair = self._feed.batch([row, other])
-            if not isinstance(pair, Exception) and not self._guard.checker.errors(
-                host_arrays(pair), self._feed.training
-            ):
-                return "it is padded beside other rows, and fails only in a batch of such rows"
-        if batch is None or isinstance(batch, Exception) or self._guard.proven(batch, self._feed.training):
-            return None
-        return "your own model or loss is not shown to reject it"
+    def _harmless_in_company(self, key: Key, row: int) -> bool:
+        if not rule_named(key.rule).passes_in_company or self._feed.batch_size == 1:
+            return False
+        other = next((n for numbers, _, _ in self._sample for n in numbers if not self._survives(key, n)), row)
+        pair = self._feed.batch([row, other])
+        return not isinstance(pair, Exception) and not self._guard.checker.errors(
+            host_arrays(pair), self._feed.training
+        )
+
+    def _proven(self, rows: np.ndarray) -> np.ndarray:
+        """Under the user's own model or loss, the rows that a probe fails on."""
+        if not self._guard.checker.contract.own_code:
+            return rows
+        tried = rows[:: -(-len(rows) // _MOST_PROBED)]
+        batches = {row: self._feed.batch([row]) for row in tried}
+        collated = {
+            row: batch for row, batch in batches.items() if batch is not None and not isinstance(batch, Exception)
+        }
+        verdicts = self._guard.proven(list(collated.values()), self._feed.training) if collated else []
+        passed = [row for row, proven in zip(collated, verdicts) if not proven]
+        return np.setdiff1d(tried, passed) if passed else rows
 
     def sampled_findings(self, known: Sequence[Finding]) -> list[Finding]:
         """What only shows after collation, in the sample."""
@@ -135,6 +145,6 @@ class Confirmation:
     def _weighed(self, finding: Finding, batch: Any) -> Finding:
         if not finding.rows and not self._feed.shuffled:
             downgrade(finding, "your sampler may keep such rows apart")
-        elif not isinstance(batch, Exception) and not self._guard.proven(batch, self._feed.training):
-            downgrade(finding, "your own model or loss is not shown to reject it")
+        elif not isinstance(batch, Exception) and not self._guard.proven([batch], self._feed.training)[0]:
+            downgrade(finding, _NOT_REJECTED)
         return finding

@@ -1,5 +1,6 @@
 """Judging one collated batch, and tracing its errors to the rows that it was made from."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ Collate = Callable[[Sequence[Any]], Any]
 """Returns the batch, or the exception that collating raised."""
 
 
+_MOST_REFUTATIONS = 3
+
+
 class Traced(NamedTuple):
     findings: list[Finding]
     positions: list[int]
@@ -32,30 +36,39 @@ class Guard:
         rules: Sequence[Rule],
         contract: Contract,
         describer: Describer,
-        probe: Callable[[Any, bool], bool] | None = None,
+        probe: Callable[[Sequence[Any], bool], list[bool]] | None = None,
     ) -> None:
-        """`probe` says whether the model really rejects a batch."""
+        """`probe` says whether the model really rejects each batch."""
         self.checker, self.describer, self._probe = Checker(rules, contract), describer, probe
-        self._refuted: set[tuple[str, str]] = set()
+        self._refuted: dict[tuple[str, str], list[set[Any]]] = defaultdict(list)
 
     def errors(self, batch: Any, training: bool) -> list[Found]:
-        errors = self.checker.errors(host_arrays(batch), training)
+        arrays = host_arrays(batch)
+        errors = self.checker.errors(arrays, training)
         if not errors or not self.checker.contract.own_code:
             return errors
-        errors = [found for found in errors if (found.rule.name, found.column) not in self._refuted]
-        if errors and not self.proven(batch, training):
-            self._refuted |= {(found.rule.name, found.column) for found in errors}
-            log.warning(
-                "%s in %r is let through: your own model or loss is not shown to reject it",
-                errors[0].rule.name,
-                errors[0].column,
-            )
-            return []
-        return errors
+        chunk = batch_chunk(arrays, training)
+        open_questions = [found for found in errors if not self._is_refuted(found, chunk)]
+        if not open_questions or self.proven([batch], training)[0]:
+            return open_questions
+        for found in open_questions:
+            if not self._refuted[found.rule.name, found.column]:
+                log.warning(
+                    "%s in %r is let through: your own model or loss does not reject it", found.rule.name, found.column
+                )
+            self._refuted[found.rule.name, found.column].append(found.values(chunk))
+        return []
 
-    def proven(self, batch: Any, training: bool) -> bool:
+    def _is_refuted(self, found: Found, chunk: Chunk) -> bool:
+        """The user's code may give one value a meaning and still crash on another. Each probe costs seconds."""
+        earlier = self._refuted[found.rule.name, found.column]
+        return len(earlier) >= _MOST_REFUTATIONS or (bool(earlier) and found.values(chunk) <= set().union(*earlier))
+
+    def proven(self, batches: Sequence[Any], training: bool) -> list[bool]:
         contract = self.checker.contract
-        return not contract.own_code or self._probe is None or (contract.measured and self._probe(batch, training))
+        if not contract.own_code or self._probe is None:
+            return [True] * len(batches)
+        return self._probe(batches, training) if contract.measured else [False] * len(batches)
 
     def trace(
         self,
@@ -81,10 +94,15 @@ class Guard:
         roles = roles_of(stored, chosen={}, extra=contract.depths)
         totals, refused = Totals(), []
         positions: list[int] = []
-        for position, (row, number) in enumerate(zip(rows, numbers)):
-            if row is None:
-                continue
-            chunk, hits = self._alone(row, roles, collate, errors, training)
+        judged = {
+            at: self._alone(row, roles, collate, errors, training) for at, row in enumerate(rows) if row is not None
+        }
+        suspects = [at for at, (chunk, hits) in judged.items() if hits and chunk.collated]
+        if len(suspects) > 1 and contract.own_code:
+            verdicts = self.proven([collate([rows[at]]) for at in suspects], training)
+            judged |= {at: (judged[at][0], []) for at, proven in zip(suspects, verdicts) if not proven}
+        for position, (chunk, hits) in judged.items():
+            row, number = rows[position], numbers[position]
             if hits is None:
                 refused.append(position)
             elif hits and number not in [numbers[earlier] for earlier in positions]:

@@ -25,8 +25,10 @@ TEXTS = {
 UNRELATED = "CUDA error: invalid device ordinal" + HINT
 _THREAD = "block: [3,0,0], thread: [64,0,0] Assertion"
 LINES = {
-    "linux": f"/pytorch/aten/src/ATen/native/cuda/Indexing.cu:1553: indexSelectLargeIndex: {_THREAD} `srcIndex < srcSelectDimSize` failed.\n",
-    "windows": f"C:\\pytorch\\aten\\src\\ATen\\native\\cuda\\Loss.cu:250: {_THREAD} `t >= 0 && t < n_classes` failed.\r\n",
+    "linux": f"/pytorch/aten/src/ATen/native/cuda/Indexing.cu:1553: indexSelectLargeIndex: {_THREAD} `srcIndex < "
+    "srcSelectDimSize` failed.\n",
+    "windows": f"C:\\pytorch\\aten\\src\\ATen\\native\\cuda\\Loss.cu:250: {_THREAD} `t >= 0 && t < n_classes` "
+    "failed.\r\n",
     "triton": f"unknown:0: unknown: {_THREAD} `index out of bounds: 0 <= tmp4 < 32000` failed.\n",
     "rocm": "",
 }
@@ -44,7 +46,18 @@ class FakeCuda(TorchDispatchMode):
     "before" or "after" the exception, or when a tensor is "freed". `corrupt_at` faults on that clean forward pass.
     """
 
-    def __init__(self, model, *, late=0, place="next", text="assert", line="linux", error=RuntimeError, abort=None, corrupt_at=None):
+    def __init__(
+        self,
+        model,
+        *,
+        late=0,
+        place="next",
+        text="assert",
+        line="linux",
+        error=RuntimeError,
+        abort=None,
+        corrupt_at=None,
+    ):
         super().__init__()
         self.model, self.late, self.place, self.text, self.line = model, late, place, text, line
         self.error, self.abort, self.corrupt_at = error, abort, corrupt_at

@@ -11,7 +11,9 @@ import cloudpickle
 
 ROOT = Path(__file__).parents[2]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.faults", "hf_sentinel.integrations.callback", "transformers.models.t5.modeling_t5"])
+_context.set_forkserver_preload(
+    ["tests.support.faults", "hf_sentinel.integrations.callback", "transformers.models.t5.modeling_t5"]
+)
 
 
 def _run(pickled, environment):

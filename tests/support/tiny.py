@@ -23,7 +23,9 @@ def tokenizer(**special):
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     names = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | special
-    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=["input_ids", "attention_mask"], **names)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_input_names=["input_ids", "attention_mask"], **names
+    )
 
 
 def build(model_class, config):
@@ -105,7 +107,9 @@ def pad_labels(rows):
 
 
 def overlong(row):
-    return {name: (value * POSITIONS)[: POSITIONS + 1] if isinstance(value, list) else value for name, value in row.items()}
+    return {
+        name: (value * POSITIONS)[: POSITIONS + 1] if isinstance(value, list) else value for name, value in row.items()
+    }
 
 
 ARGUMENTS = {
@@ -134,6 +138,14 @@ def trainer(folder, model, rows, *callbacks, collator=None, trainer_class=hf.Tra
 
 def outcome(trained):
     """Everything that must be equal between a plain run and a watched one."""
-    weights = b"".join(tensor.detach().float().cpu().numpy().tobytes() for tensor in trained.model.state_dict().values())
+    weights = b"".join(
+        tensor.detach().float().cpu().numpy().tobytes() for tensor in trained.model.state_dict().values()
+    )
     losses = [entry[key] for entry in trained.state.log_history for key in ("loss", "eval_loss") if key in entry]
-    return weights, repr(losses), random.getstate(), np.random.get_state()[1].tobytes(), torch.get_rng_state().numpy().tobytes()
+    return (
+        weights,
+        repr(losses),
+        random.getstate(),
+        np.random.get_state()[1].tobytes(),
+        torch.get_rng_state().numpy().tobytes(),
+    )
