@@ -163,20 +163,18 @@ class Sweep:
             for length in {limit, limit + 1, POSITIONS + 1, 3 * POSITIONS}:
                 yield f"len({column})={length}", self._batch(task, **{argument: length})
 
-    def check(self, model_type, task):
-        import pickle
-
+    def pack(self, model_type, task):
         import torch
 
-        from hf_sentinel.contract.measuring import CapsuleProbe
         from hf_sentinel.probe.capsule import pack
+
+        torch.set_num_threads(1)
+        return self._build(model_type, task) or (pack(self.model), self._batch(task))
+
+    def compare(self, task, contract):
         from hf_sentinel.rules import select
         from hf_sentinel.scan.checker import Checker
 
-        torch.set_num_threads(1)
-        if problem := self._build(model_type, task):
-            return {"status": "does not build", "why": problem}
-        contract = CapsuleProbe(pickle.loads(pickle.dumps(pack(self.model)))).measure([self._batch(task)])
         result = {"status": "measured" if contract.measured else "tables", "why": "".join(contract.notes)[:200]}
         result |= {"trials": 0, "false errors": [], "hidden labels": [], "missed": []}
         for name, batch in self._trials(task, contract):
@@ -192,7 +190,13 @@ class Sweep:
 def check(model_type, task):
     try:
         with Worker("benchmarks.architectures:Sweep") as worker:
-            return worker.call("check", model_type, task, timeout=120)
+            packed = worker.call("pack", model_type, task, timeout=120)
+            if isinstance(packed, str):
+                return {"status": "does not build", "why": packed}
+            # As for a user, the contract is measured in a process that did not construct the model.
+            with Worker("hf_sentinel.contract.measuring:CapsuleProbe", packed[0]) as probe:
+                contract = probe.call("measure", [packed[1]], timeout=120)
+            return worker.call("compare", task, contract, timeout=120)
     except (ProbeDied, ProbeError, ValueError) as error:
         return {"status": "sweep failed", "why": str(error)[:200]}
 

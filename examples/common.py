@@ -7,6 +7,7 @@ import re
 import textwrap
 from pydoc_data.topics import topics
 
+import torch
 from datasets import Dataset
 from transformers import AutoConfig
 
@@ -15,7 +16,7 @@ QUIET = {
     "logging_steps": 10,
     "save_strategy": "no",
     "dataloader_pin_memory": False,
-    "disable_tqdm": True,
+    "disable_tqdm": True, "use_cpu": not torch.cuda.is_available(),
 }
 TOPICS = ["specialnames", "compound", "types"]
 _SMALL = {

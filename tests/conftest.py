@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))  # Child processes import the test support.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -43,6 +43,7 @@ class Subject:
             os.chdir(capsule.folder)
         shared = _bare_trainer(capsule, device) if "trainer" in capsule.parts else {}
         model = shared["model"] = fill_weights(capsule.load("model", shared), fill)
+        _register_outputs(model)
         if "tokenizer" in capsule.parts:
             shared["tokenizer"] = capsule.load("tokenizer", shared)
         subject = cls(model, trainer=shared.get("trainer"))
@@ -142,6 +143,14 @@ class Subject:
             for config, state in zip(self._configs, saved):
                 vars(config).clear()
                 vars(config).update(state)
+
+
+def _register_outputs(model: nn.Module) -> None:
+    """A transformers model tells a process-wide table how to collect its hidden states, in `__init__` only."""
+    registry = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", {})
+    for module in model.modules():
+        if hasattr(module, "_can_record_outputs"):
+            registry[str(type(module)) if type(registry) is dict else module] = module._can_record_outputs
 
 
 def _bare_trainer(capsule: Capsule, device: str) -> dict[str, Any]:

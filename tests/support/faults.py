@@ -80,3 +80,17 @@ class DiesOnce(hf.TrainerCallback):
         if state.global_step + 1 == self.step and args.process_index == self.rank and not self.marker.exists():
             self.marker.touch()
             next(p for p in model.parameters() if p.requires_grad).register_hook(lambda _: die(self.way))
+
+
+class Misbehaves:
+    """For a `Worker` to host."""
+
+    def pid(self):
+        return os.getpid()
+
+    def hang(self):
+        signal.pause()
+
+    def swell(self):
+        self.held = torch.ones(500 << 20)
+        signal.pause()

@@ -149,3 +149,8 @@ def outcome(trained):
         np.random.get_state()[1].tobytes(),
         torch.get_rng_state().numpy().tobytes(),
     )
+
+
+class InOrder(hf.Trainer):
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.SequentialSampler(self.train_dataset)

@@ -1,0 +1,36 @@
+"""Sentinel's own world: SIGKILL at random moments, and a long run whose resources must stay flat.
+
+python -m benchmarks.endurance [KILLS [STEPS]]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import transformers as hf
+
+from benchmarks.step import Free
+from hf_sentinel import Sentinel
+from tests.support import tiny
+from tests.test_deaths import killed_at_a_random_moment
+
+
+class Gauge(hf.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step % (state.max_steps // 5) == 0:
+            process = psutil.Process()
+            disk = sum(path.stat().st_size for path in Path(args.output_dir).rglob("*") if path.is_file())
+            print(f"step {state.global_step:,}: {process.memory_info().rss >> 20} MB, {process.num_fds()} descriptors, {disk >> 20} MB on disk", flush=True)
+
+
+def main(kills=200, steps=100_000):
+    with tempfile.TemporaryDirectory() as scratch:
+        readable = sum(killed_at_a_random_moment(Path(scratch, str(seed)), seed) for seed in range(kills))
+        print(f"the record named the right rows after {readable} of {kills} kills", flush=True)
+        rows = tiny.causal_rows(4000)
+        tiny.trainer(Path(scratch, "soak"), Free(), rows, Sentinel(), Gauge(), max_steps=steps, logging_steps=steps).train()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
