@@ -198,17 +198,19 @@ def as_numpy(value: Any) -> np.ndarray:
         return value.detach().cpu().float().numpy() if value.is_floating_point() else value.cpu().numpy()
 
 
-def _cell(row: Any) -> tuple[np.ndarray, tuple[int, ...]] | type[str] | None:
+def _cell(row: Any, depth: int = 0) -> tuple[np.ndarray, tuple[int, ...]] | type[str] | None:
     """Flat values and shape; None for a null; `str` for anything that is not numbers."""
     try:
         array = as_numpy(row)
         shape = array.shape
     except ValueError:  # Inner lists of unequal length: the shape is that of the padded row.
-        parts = [_cell(part) for part in row]
+        if depth > 32:  # No tensor is this deep, and a list may even hold itself.
+            return str
+        parts = [_cell(part, depth + 1) for part in row]
         if not all(isinstance(part, tuple) for part in parts):
             return None if None in parts else str
         flats, shapes = zip(*parts)
-        array, shape = np.concatenate([flat for flat in flats if flat.size]), (len(row), *max(shapes))
+        array, shape = np.concatenate([flat for flat in flats if flat.size] or flats), (len(row), *max(shapes))
     if array.dtype.kind == "O":
         leaves = list(_leaves(array.tolist()))
         if any(leaf is None for leaf in leaves):

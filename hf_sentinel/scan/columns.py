@@ -107,7 +107,8 @@ def single_row_batches(chunk: Chunk, count: int = 3) -> list[dict[str, np.ndarra
         batch = {}
         for name, column in columns.items():
             shape = column.shapes[row] if column.shapes is not None else [-1] * column.depth
-            values = column.row(row).astype(np.float32 if _mostly_floats(column) else np.int64)
+            with np.errstate(invalid="ignore", over="ignore"):  # The scan reports such a value.
+                values = column.row(row).astype(np.float32 if _mostly_floats(column) else np.int64)
             batch[name] = np.resize(values, (1, *shape)) if column.depth > 1 else values.reshape(1, *shape)
         batches.append(batch)
     return batches

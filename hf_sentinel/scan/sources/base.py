@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hf_sentinel.contract.limits import KNOWN_COLUMNS, holds_tokens
 from hf_sentinel.messages import InputError
 from hf_sentinel.ragged import Ragged
 
@@ -16,6 +17,11 @@ Wanted = Callable[[], Sequence[str]]
 
 def normalised(header: str) -> str:
     return "_".join(header.strip().lower().replace("-", " ").split())
+
+
+def is_usual_column(header: str) -> bool:
+    name = normalised(header)
+    return name in (*KNOWN_COLUMNS, "label", "text") or holds_tokens(name)
 
 
 class Piece:
@@ -89,7 +95,8 @@ class Joined(Split):
 
     def __init__(self, shards: Sequence[Split]) -> None:
         self.shards = shards
-        self.columns, self.classes, self.text_only = shards[0].columns, shards[0].classes, shards[0].text_only
+        self.columns = list({name: None for shard in shards for name in shard.columns})
+        self.classes, self.text_only = shards[0].classes, shards[0].text_only
         self.files = [path for shard in shards for path in shard.files]
         self.notes = [note for shard in shards for note in shard.notes]
         lengths = [shard.length for shard in shards if shard.length is not None]
@@ -97,6 +104,9 @@ class Joined(Split):
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
         for shard in self.shards:
+            if shard.length == 0:
+                continue
             if missing := set(wanted()) - set(shard.columns):
-                raise InputError(f"{shard.files[0]} lacks the column {min(missing)!r} that {self.files[0]} has")
+                other = next(other for other in self.shards if min(missing) in other.columns)
+                raise InputError(f"{shard.files[0]} lacks the column {min(missing)!r} that {other.files[0]} has")
             yield from shard.pieces(wanted)

@@ -7,8 +7,10 @@ from typing import Any
 from hf_sentinel.scan.sources.text import check_nesting
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "null", "none"}
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-_WRAPPER = re.compile(r"(?:np\.|numpy\.|torch\.)?(?:array|tensor|list)\(|,?\s*(?:dtype|device)=[\w.:']+")
+_NUMBER = re.compile(
+    r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII
+)
+_WRAPPER = re.compile(r"(?:np\.|numpy\.|torch\.)?(?:array|tensor|list)\(|(?:dtype|device)=[\w.:']+|shape=\([\d, ]*\)")
 _SCALAR_WRAPPER = re.compile(r"(?:np\.\w+|tensor)\(([^()\[\]]*)\)")
 _TOKEN = re.compile(r"[\[\]]|[^\s,;\[\]()]+")
 _WORDS = {"true": True, "false": False}
@@ -22,7 +24,7 @@ class Shortened(ValueError):
 def parse_cell(text: str, *, decimal_comma: bool = False, bare_list: bool = False) -> Any:
     """A number, a list or None. Anything else stays text."""
     cell = text.strip()
-    if cell.startswith(("np.", "tensor(")) or "np." in cell or "[tensor(" in cell:
+    if "np." in cell or "tensor(" in cell:
         cell = _SCALAR_WRAPPER.sub(r"\1", cell)
     if cell.startswith("(") and cell.endswith(")") and "[" not in cell:
         cell = f"[{cell[1:-1]}]"
@@ -48,16 +50,21 @@ def _parse_list(cell: str, original: str) -> Any:
     except (ValueError, RecursionError):
         pass
     stack: list[list[Any]] = [[]]
+    shortened = False
     for token in _TOKEN.findall(_WRAPPER.sub(" ", cell)):
         if token in ("...", "…"):
-            raise Shortened
-        if token == "[":
+            shortened = True
+        elif token == "[":
             stack.append([])
         elif token != "]":
-            stack[-1].append(_parse_word(token))
+            if isinstance(value := _parse_word(token), str):
+                return original  # Prose has brackets too: "[deleted]", "(laughs)".
+            stack[-1].append(value)
         elif len(stack) > 1:
             finished = stack.pop()
             stack[-1].append(finished)
         else:
             return original
-    return stack[0][0] if len(stack) == 1 and len(stack[0]) == 1 else original
+    if shortened and any(map(str.isdigit, cell)):
+        raise Shortened
+    return stack[0][0] if len(stack) == 1 and len(stack[0]) == 1 and not shortened else original

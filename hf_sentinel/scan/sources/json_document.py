@@ -3,14 +3,17 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from hf_sentinel.contract.limits import holds_tokens
 from hf_sentinel.messages import InputError, listed
-from hf_sentinel.scan.sources.base import Piece, Split, Wanted
+from hf_sentinel.scan.sources.base import Piece, Split, Wanted, is_usual_column, normalised
 from hf_sentinel.scan.sources.json_lines import JsonLinesSplit, not_an_object, numbered_lines, parse_row
-from hf_sentinel.scan.sources.text import blocks, check_nesting, decoded
+from hf_sentinel.scan.sources.text import MAX_NESTING, blocks, check_nesting, decoded
 
 MAX_DOCUMENT_BYTES = 1 << 30
 _ROWS_PER_PIECE = 512
@@ -30,13 +33,17 @@ def open_json(path: Path) -> Split:
     opens_document = re.match(rb"\s*(\[\s*(\{|\]|$)|\{\s*$)", lines[0])
     if is_lines_file and not opens_document:
         return JsonLinesSplit(path)
-    if (
-        len(lines) > 1
-        and not opens_document
-        and any(isinstance(parse_row(line, str(path)), dict) for line in lines[:-1])
-    ):
+    # In one document, a line that is a whole object is neither the first of several, the last, nor beside another.
+    whole = list(map(_is_row, lines)) if len(lines) > 1 else [False]
+    if whole[0] or (len(whole) == 2 and whole[1]) or any(map(all, pairwise(whole))):
         return JsonLinesSplit(path)
     return JsonDocumentSplit(path)
+
+
+def _is_row(line: bytes) -> bool:
+    with suppress(InputError):  # Too deep: the reader says so, with the line's number.
+        return isinstance(parse_row(line, ""), dict)
+    return False
 
 
 class JsonDocumentSplit(Split):
@@ -52,7 +59,6 @@ class JsonDocumentSplit(Split):
                     f"{path} is over {MAX_DOCUMENT_BYTES >> 30} GB, the limit for JSON. Save it as JSON Lines."
                 )
         text = decoded(bytes(content))
-        check_nesting(text, str(path))
         self.rows, self._lines = self._values(text)
         self.layout: tuple[str, Any] = ("rows", None)
         """How to write the same kind of document again."""
@@ -74,6 +80,8 @@ class JsonDocumentSplit(Split):
             while text[at : at + 1] != "]" if in_array else at < len(text):
                 line, counted = line + text.count("\n", counted, at), at
                 value, end = decoder.raw_decode(text, at)
+                if text.count("[", at, end) + text.count("{", at, end) > MAX_NESTING:
+                    check_nesting(text[at:end], f"{self.files[0]}:{line}")
                 values.append(value)
                 lines.append(line)
                 at = _skip(text, end)
@@ -82,16 +90,18 @@ class JsonDocumentSplit(Split):
         except json.JSONDecodeError as error:
             cut = error.pos >= len(text.rstrip()) - 8 or error.msg.startswith("Unterminated")
             what = "truncated" if cut else "not valid JSON"
-            raise InputError(
-                f"{self.files[0]} is {what}: {error.msg} at line {error.lineno}. Mend or save it again."
-            ) from None
-        except (RecursionError, ValueError) as error:
-            raise InputError(
-                f"{self.files[0]}:{line} is nested too deeply, or holds too long a number ({error})"
-            ) from None
+            cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}"
+            raise InputError(f"{self.files[0]} is {what}: {cause}. Mend or save it again.") from None
+        except InputError:
+            raise
+        except (RecursionError, ValueError):
+            check_nesting(text[at : at + (1 << 20)], f"{self.files[0]}:{line}")
+            raise InputError(f"{self.files[0]}:{line} is nested too deeply, or holds too long a number") from None
         return values, lines
 
     def _unwrap(self, document: dict[str, Any], text: str) -> None:
+        if any(holds_tokens(normalised(key)) and _are_ids(value) for key, value in document.items()):
+            return  # It is one row, whatever its other columns hold.
         tables = [
             key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)
         ]
@@ -112,12 +122,18 @@ class JsonDocumentSplit(Split):
             ]
             self._lines = []
         elif values and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
-            by_column = all(key.isdigit() for key in values[0])
+            by_column = all(key.isdigit() for key in values[0]) or any(map(is_usual_column, document))
             self.rows = [{name: document[name][key] for name in document} for key in values[0]] if by_column else values
             self._lines = []
         elif _are_columns(values):
             self.rows = [dict(zip(document, row)) for row in zip(*values)]
             self._lines, self.layout = [], ("columns", None)
+        elif any(holds_tokens(normalised(key)) and _are_columns([value]) for key, value in document.items()):
+            sizes = {
+                key: len(value) for key, value in document.items() if is_usual_column(key) and isinstance(value, list)
+            }
+            if len(set(sizes.values())) > 1:
+                raise InputError(f"{self.files[0]} has columns of different lengths: {sizes}. Save it again.")
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
         for start in range(0, len(self.rows), _ROWS_PER_PIECE):
@@ -131,6 +147,10 @@ class JsonDocumentSplit(Split):
             f"{self.files[0]}:{self._lines[start + index]}" if self._lines else str(self.files[0])
         )
         return piece
+
+
+def _are_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, int) for item in value)
 
 
 def _are_columns(values: list[Any]) -> bool:

@@ -28,16 +28,24 @@ def parse_row(line: bytes, where: str) -> Record | str:
     try:
         row = json.loads(text)
     except (ValueError, RecursionError) as error:
-        return f"not valid JSON: {getattr(error, 'msg', error)} at character {getattr(error, 'colno', 1)}"
+        if not isinstance(error, json.JSONDecodeError):
+            return "a number is too long, or a value too deeply nested, to be read"
+        if error.msg == "Extra data" and text[error.pos :].strip() == ",":
+            return "not valid JSON Lines: a comma follows the object"
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at character {error.colno}"
     return row if isinstance(row, dict) else not_an_object(row)
 
 
 def not_an_object(value: Any) -> str:
+    if isinstance(value, dict):
+        return "an empty object"
     kind = {list: "an array", str: "a string", type(None): "null"}.get(type(value), "a number or boolean")
     return f"{kind}, not an object"
 
 
 def numbered_lines(block: bytes, first: int) -> list[tuple[int, bytes]]:
+    if block.isspace():
+        return []
     return [(first + offset, line) for offset, line in enumerate(block.split(b"\n")) if line.strip(_BLANK)]
 
 
@@ -60,6 +68,8 @@ class JsonLinesSplit(Split):
                 else:
                     rows.append(row)
             first += block.count(b"\n")
+            if not rows:
+                _check_whole(block, first, path)
             if len(rows) >= 5 or (index > 64 and (rows or problem)):
                 break
         if not rows:
@@ -81,7 +91,7 @@ class JsonLinesSplit(Split):
         lines = cache(partial(numbered_lines, block, first))
 
         def record(index: int) -> Record:
-            row = parse_row(lines()[index][1], str(path))
+            row = parse_row(lines()[index][1], f"{path}:{lines()[index][0]}")
             return {"line": decoded(lines()[index][1][:300])} if isinstance(row, str) else row
 
         piece = self._by_arrow(block, ends, columns, record) or self._by_line(block, lines(), columns)
@@ -97,8 +107,8 @@ class JsonLinesSplit(Split):
         # Arrow takes `null` for a row, and does not mind where lines break.
         if not objects or objects + np.count_nonzero((firsts == ord("\n")) | (firsts == ord("\r"))) != len(firsts):
             return None
-        schema = pa.schema([(name, _arrow_type(self._sample(name))) for name in columns])
-        with suppress(pa.ArrowException):
+        with suppress(pa.ArrowException, UnicodeError):
+            schema = pa.schema([(name, _arrow_type(self._sample(name))) for name in columns])
             table = pa.json.read_json(
                 pa.BufferReader(block),
                 pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
@@ -111,13 +121,19 @@ class JsonLinesSplit(Split):
     def _by_line(self, block: bytes, lines: list[tuple[int, bytes]], columns: Sequence[str]) -> Piece:
         path = self.files[0]
         rows = [parse_row(line, f"{path}:{number}") for number, line in lines]
-        last = lines[-1][1].strip(_BLANK + b",") if rows and isinstance(rows[-1], str) else b""
-        if not block.endswith(b"\n") and last.startswith(b"{") and not last.endswith(b"}"):
-            raise InputError(f"{path} is truncated: it ends in the middle of line {lines[-1][0]}. Copy it again.")
+        if rows and isinstance(rows[-1], str):
+            _check_whole(block, lines[-1][0], path)
         depths = {name: self._sample(name).depth if self._sample(name).values.size else None for name in columns}
         piece = Piece.of_records([{} if isinstance(row, str) else row for row in rows], depths)
         piece.malformed = {index: row for index, row in enumerate(rows) if isinstance(row, str)}
         return piece
+
+
+def _check_whole(block: bytes, number: int, path: Path) -> None:
+    """For a block whose last line, line `number`, is no row."""
+    last = block.rpartition(b"\n")[2].strip(_BLANK + b",")
+    if last.startswith(b"{") and (not last.endswith(b"}") or last.count(b"{") > last.count(b"}")):
+        raise InputError(f"{path} is truncated: it ends in the middle of line {number}. Copy it again.")
 
 
 def _arrow_type(sample: Ragged) -> Any:

@@ -1,7 +1,7 @@
 """Datasets that the user holds in Python."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,20 @@ from hf_sentinel.scan.sources.base import Piece, Record, Split, Wanted
 
 def open_object(dataset: Any, name: str) -> dict[str, Split]:
     if isinstance(dataset, Mapping):
-        if any(isinstance(value, list) and value and not isinstance(value[0], Mapping) for value in dataset.values()):
+        if any(map(_is_column, dataset.values())):
+            sizes = {key: len(value) if isinstance(value, Sized) else None for key, value in dataset.items()}
+            if len(set(sizes.values())) > 1:
+                raise InputError(f"the dataset's columns have different lengths: {sizes}")
             return {name: RowsSplit([dict(zip(dataset, row)) for row in zip(*dataset.values())])}
         return {str(key): split_of(value) for key, value in dataset.items()}
     return {name: split_of(dataset)}
+
+
+def _is_column(value: Any) -> bool:
+    """As opposed to a split. A tokenizer returns its columns as lists, arrays or tensors."""
+    if isinstance(value, list | tuple):
+        return bool(value) and not isinstance(value[0], Mapping)
+    return hasattr(value, "dtype") and getattr(value, "ndim", 0) > 0
 
 
 def is_stream(dataset: Any) -> bool:
@@ -37,16 +47,18 @@ def split_of(dataset: Any) -> Split:
         if not dataset.format["output_all_columns"]:
             split.columns = [name for name in split.columns if name in dataset.format["columns"]]
         return split
-    if isinstance(dataset, pa.Table):
-        return TableSplit(dataset)
+    if isinstance(dataset, pa.Table | pa.RecordBatch):
+        return TableSplit(pa.table(dataset))
     if pandas and isinstance(dataset, pandas.DataFrame):
         return RowsSplit(dataset.to_dict("records"))
     if is_stream(dataset):
         stream = Split()
         stream.streamed = True
         return stream
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise InputError(f"a {type(dataset).__name__} is no dataset. Give a path, a Dataset or a list of dicts.")
+    if isinstance(dataset, str | bytes) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise InputError(
+            f"{type(dataset).__name__!r} is no type of dataset. Give one path, a Dataset or a list of dicts."
+        )
     return RowsSplit(dataset)
 
 

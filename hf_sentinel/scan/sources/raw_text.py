@@ -57,7 +57,11 @@ class TokenizedSplit(Split):
         return piece
 
     def _encode(self, records: Sequence[Record], sources: Sequence[str]) -> list[list[int] | None]:
-        texts = [_joined([record.get(name) for name in sources]) for record in records]
+        optional = {"input": ""} if "instruction" in sources else {}  # Alpaca-style rows often have none.
+        texts = [
+            _joined([optional.get(name) if record.get(name) is None else record[name] for name in sources])
+            for record in records
+        ]
         encoded = self._vocabulary.backend.encode_batch_fast([text or "" for text in texts])
         return [None if text is None else encoding.ids for text, encoding in zip(texts, encoded)]
 

@@ -16,6 +16,8 @@ MAX_EXPANSION = 500
 FREE_EXPANSION_BYTES = 128 << 20
 BLOCK_BYTES = 2 << 20
 COMPRESSED_SUFFIXES = {".gz": b"\x1f\x8b", ".bz2": b"BZh", ".xz": b"\xfd7zXZ", ".zst": b"\x28\xb5\x2f\xfd"}
+# The closing quote is optional, or a string that is cut short would be tried again from each quote inside it.
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
@@ -120,8 +122,6 @@ def check_nesting(text: str, where: str) -> None:
         return
     import numpy as np
 
-    marks = (
-        np.frombuffer(re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"', "", text[: 1 << 20]).encode(errors="replace"), np.uint8) | 32
-    )
+    marks = np.frombuffer(_STRING.sub("", text[: 1 << 20]).encode(errors="replace"), np.uint8) | 32  # [ becomes {
     if np.cumsum((marks == ord("{")).astype(np.int32) - (marks == ord("}"))).max(initial=0) > MAX_NESTING:
         raise InputError(f"{where} is nested more than {MAX_NESTING} levels deep, the limit")
