@@ -1,11 +1,16 @@
 import json
+import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from hf_sentinel.cli.common import dataset_options, inspection_of
+from hf_sentinel.cli.common import dataset_options, emit, format_option, inspection_of
 from hf_sentinel.messages import counted, listed, printable
+
+if TYPE_CHECKING:
+    from hf_sentinel.report import SplitSummary
+    from hf_sentinel.scan.cleaning import Changes
 
 
 @click.command("clean")
@@ -15,43 +20,40 @@ from hf_sentinel.messages import counted, listed, printable
 )
 @click.option("--repair", is_flag=True, help="Truncate overlong inputs and mask padded labels, where that is safe.")
 @dataset_options
-def command(dataset: str, output: Path, repair: bool, strict: bool, **options: Any) -> None:
+@format_option
+def command(dataset: str, output: Path, repair: bool, strict: bool, form: str, **options: Any) -> None:
     """Write a copy of DATASET, in its own format, without the bad rows.
 
-    What went, and why, is listed beside the copy, in OUTPUT.changes.jsonl.
+    What went, and why, is listed beside the copy, in OUTPUT.changes, as one JSON object a line.
     """
-    from hf_sentinel.files import write_atomically
     from hf_sentinel.report.text import unchecked
     from hf_sentinel.scan.cleaning import plan_changes
-    from hf_sentinel.scan.copying import check_output, write_copy
+    from hf_sentinel.scan.copying import changes_path, check_output, write_copy
 
+    dataset, output = os.path.expanduser(dataset), output.expanduser()
     check_output(dataset, output)
     inspection = inspection_of(dataset, options | {"scan_seconds": float("inf")})
     report = inspection.run()
     changes = plan_changes(inspection, report, repair=repair, strict=strict)
     write_copy(dataset, inspection.splits, changes, output)
-    entries = []
-    for summary in report.splits:
-        change = changes[summary.name]
-        for row in sorted(change.dropped | change.repaired.keys()):
-            action = "dropped" if row in change.dropped else "repaired"
-            entries.append(
-                {
-                    "split": summary.name,
-                    "row": row,
-                    "action": action,
-                    "rules": change.reasons[row],
-                    "source": change.sources.get(row),
-                }
-            )
-        rules = sorted({rule for row in change.dropped for rule in change.reasons[row]})
-        line = f"{summary.name}: kept {summary.rows - len(change.dropped):,} of {counted(summary.rows, 'row')}"
-        line += f", repaired {len(change.repaired):,}" if change.repaired else ""
-        click.echo(printable(line + (f", dropped {listed(sorted(change.dropped))} ({listed(rules)})" if rules else "")))
-    changes_path = output.with_name(f"{output.name}.changes.jsonl")
-    write_atomically(changes_path, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
-    for line in [
-        *(f"note: {note}" for note in unchecked(report)),
-        f"wrote {output}, and the list of changes to {changes_path}",
-    ]:
-        click.echo(printable(line))
+    outcomes = [_outcome(summary, changes[summary.name]) for summary in report.splits]
+    wrote = f"wrote {output}, and the list of changes to {changes_path(output)}"
+    if form == "json":
+        counts = {name: {"dropped": len(one.dropped), "repaired": len(one.repaired)} for name, one in changes.items()}
+        cleaned = {"output": str(output), "changes": str(changes_path(output)), "splits": counts}
+        click.echo(json.dumps(json.loads(report.to_json()) | {"cleaned": cleaned}, indent=2))
+    elif form == "html":
+        report.notes += [*outcomes, wrote]
+        emit(report, form)
+    else:
+        for line in [*outcomes, *(f"note: {note}" for note in [*report.notes, *unchecked(report)]), wrote]:
+            click.echo(printable(line))
+
+
+def _outcome(summary: "SplitSummary", changes: "Changes") -> str:
+    line = f"{summary.name}: kept {summary.rows - len(changes.dropped):,} of {counted(summary.rows, 'row')}"
+    for action, rows in (("repaired", changes.repaired.keys()), ("dropped", changes.dropped)):
+        if rows:
+            rules = listed(sorted({rule for row in rows for rule in changes.reasons[row]}))
+            line += f"; {action} {len(rows):,} ({rules}): {'rows' if len(rows) > 1 else 'row'} {listed(sorted(rows))}"
+    return line

@@ -1,6 +1,9 @@
 import json
+import textwrap
 
 import click
+
+from hf_sentinel.cli.common import terminal
 
 
 @click.command("rules")
@@ -23,7 +26,12 @@ def command(rule: str | None, form: str) -> None:
     elif form == "markdown":
         click.echo("\n\n".join(f"## {one.name}\n\nAt most: {one.severity}. {one.documentation}" for one in chosen))
     elif rule:
-        click.echo(f"{rule} (at most: {chosen[0].severity})\n\n{chosen[0].documentation}")
+        click.echo(f"{chosen[0].name} (at most: {chosen[0].severity})\n\n{chosen[0].documentation}")
     else:
+        width = max(terminal()["width"], 30)
         for one in chosen:
-            click.echo(f"{one.name:<24}{one.severity:<9}{one.documentation.splitlines()[0]}")
+            head, summary = f"{one.name:<24}{one.severity:<9}", one.documentation.splitlines()[0]
+            if width < 70:
+                click.echo(head.rstrip())
+                head = "  "
+            click.echo(textwrap.fill(summary, width, initial_indent=head, subsequent_indent=" " * len(head)))

@@ -1,67 +1,83 @@
 """The preflight as an `evaluate.Measurement`. It needs no download."""
 
-from collections.abc import Sequence
+import json
+from pathlib import Path
 from typing import Any
 
 import datasets
 import evaluate
 
 from hf_sentinel import api
-
-_IDS = datasets.Sequence(datasets.Value("int64"))
+from hf_sentinel.messages import InputError, listed, unknown
 
 
 class PreflightMeasurement(evaluate.Measurement):
     """Finds rows that would crash or corrupt training.
 
-    Give `input_ids`, and `attention_mask` and `labels` if there are any, to `add_batch` or `compute`.
+    Give `input_ids`, and any other columns that the model reads, to `add_batch` or `compute`.
     `compute` also takes the options of `hf_sentinel.preflight`, such as `model` and `vocab_size`.
     """
 
     def _info(self) -> evaluate.MeasurementInfo:
-        description = "Finds out-of-vocabulary ids, overlong sequences and bad padding in tokenized data."
+        # Rows are kept as JSON: typed columns would refuse, or round, the very values that are to be found.
         return evaluate.MeasurementInfo(
-            description=description, citation="", features=datasets.Features({"input_ids": _IDS})
+            description="Finds out-of-vocabulary ids, overlong sequences and bad padding in tokenized data.",
+            citation="",
+            features=datasets.Features({"row": datasets.Value("string")}),
         )
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        for method in (type(self).compute, type(self).add_batch, type(self).add):
+            method.__doc__ = method.__doc__ or ""  # evaluate appends to these, and `python -OO` removes them.
+        super().__init__(*args, **options)
+
     def add_batch(self, **columns: Any) -> None:
-        self._adopt(columns)
-        super().add_batch(**{name: _listed(values) for name, values in columns.items() if values is not None})
+        """Add rows, given as one list, array or tensor for each column."""
+        columns = {name: values for name, values in columns.items() if values is not None}
+        if len({len(values) for values in columns.values()}) > 1:
+            sizes = listed(f"{name} has {len(values):,}" for name, values in columns.items())
+            raise InputError(f"every column needs the same number of rows, but {sizes}")
+        rows = (dict(zip(columns, row)) for row in zip(*columns.values()))
+        super().add_batch(row=[json.dumps(row, default=_plain) for row in rows])
 
     def add(self, **row: Any) -> None:
-        self.add_batch(**{name: [value] for name, value in row.items() if value is not None})
+        """Add one row."""
+        super().add_batch(row=[json.dumps(row, default=_plain)])
 
     def compute(self, **arguments: Any) -> dict[str, Any] | None:
-        columns = {
-            name: arguments.pop(name)
-            for name in ("input_ids", "attention_mask", "token_type_ids", "labels")
-            if name in arguments
-        }
+        """Check the rows added so far, and any given here. Gives ok, errors, warnings, bad_rows and report."""
+        known = api.preflight.__kwdefaults__ or {}
+        options = {name: value for name, value in arguments.items() if name in known}
+        columns = {name: value for name, value in arguments.items() if name not in known and value is not None}
+        for name, value in columns.items():
+            if isinstance(value, str) or not hasattr(value, "__len__"):
+                raise TypeError(str(unknown("option", name, known)))
         if columns:
             self.add_batch(**columns)
-        return super().compute(**arguments)
+        if self.writer is None and self.num_process == 1:
+            raise InputError("there are no rows to check. Give input_ids to compute or add_batch.")
+        return super().compute(**options)
 
-    def _adopt(self, columns: dict[str, Any]) -> None:
-        """evaluate wants its columns declared, and which are present is only known from the first batch."""
-        if self.writer is None:
-            present = {name: _listed(values) for name, values in columns.items() if values is not None}
-            self.info.features = datasets.Dataset.from_dict(present).features
-            for name, feature in self.info.features.items():
-                if getattr(getattr(feature, "feature", None), "dtype", "").startswith(("int", "null")):
-                    self.info.features[name] = _IDS
-
-    def _compute(self, **arguments: Any) -> dict[str, Any]:
-        columns = {name: list(arguments.pop(name)) for name in self.info.features}
-        report = api.preflight([dict(zip(columns, row)) for row in zip(*columns.values())], **arguments)
-        warnings = len(report.findings) - len(report.errors)
+    def _compute(self, *, row: list[str], **options: Any) -> dict[str, Any]:
+        try:
+            report = api.preflight(list(map(json.loads, row)), **options)
+        except Exception:
+            self._discard()
+            raise
         return {
             "ok": report.ok,
             "errors": len(report.errors),
-            "warnings": warnings,
+            "warnings": len(report.findings) - len(report.errors),
             "bad_rows": report.bad_rows(),
             "report": report.to_dict(),
         }
 
+    def _discard(self) -> None:
+        """evaluate cleans up only after a success, and would leave the rows on disk and locked."""
+        for lock, path in zip(self.filelocks or (), self.file_paths or ()):
+            Path(path).unlink(missing_ok=True)
+            lock.release()
 
-def _listed(values: Any) -> Sequence[Any]:
-    return [value.tolist() if hasattr(value, "tolist") else value for value in values]
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,5 +1,7 @@
 """The one result that the preflight, the guard and the diagnosis all return."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -10,6 +12,8 @@ from hf_sentinel.messages import InputError, listed, unknown
 
 SCHEMA = 1
 MAX_LISTED_ROWS = 1000
+_QUOTED = re.compile(r"(?<!\w)b?'(?:[^'\\]|\\.)*(?:'|$)")
+"""A string as Python's exceptions quote it. Our own wording puts names in double quotes."""
 
 Severity = Literal["error", "warning"]
 Verdict = Literal[
@@ -140,26 +144,32 @@ class Report:
         return sorted({int(row) for name, rows in blamed if split in (None, name) for row in rows})
 
     def hide_excerpts(self) -> None:
+        """Leave out the text of rows, which an exception may also have quoted."""
         for finding in self.findings:
             finding.examples = [replace(example, excerpt="", ids={}, mark=None) for example in finding.examples]
+            if finding.rule in ("collator-fails", "step-fails"):
+                finding.message = _unquoted(finding.message)
+                for example in finding.examples:
+                    example.detail = _unquoted(example.detail)
+        if found := self.diagnosis:
+            found.cause, found.evidence = _unquoted(found.cause), list(map(_unquoted, found.evidence))
+            found.failure = found.failure and _unquoted(found.failure)
 
     def to_dict(self) -> dict[str, Any]:
-        return msgspec.json.decode(self.to_json())
+        return json.loads(self.to_json())
 
     def to_json(self) -> str:
-        import json
-
         return json.dumps({"schema": SCHEMA, "ok": self.ok, **msgspec.to_builtins(self)}, indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
         try:
-            data = msgspec.json.decode(text, type=dict)
-            if data.get("schema") != SCHEMA:
-                raise InputError(f"the report has schema {data.get('schema')!r}, not {SCHEMA}; upgrade hf-sentinel")
-            return msgspec.convert(data, cls)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            data = json.loads(text)  # msgspec refuses the lone surrogates of a file name that is not UTF-8.
+            if (schema := msgspec.convert(data, dict).get("schema")) == SCHEMA:
+                return msgspec.convert(data, cls)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise InputError(f"the report is damaged: {error}") from None
+        raise InputError(f"the report has schema {schema!r}, not {SCHEMA}; upgrade hf-sentinel")
 
     def to_html(self) -> str:
         from hf_sentinel.report.html import page
@@ -177,6 +187,10 @@ class Report:
         return render(self)
 
     __repr__ = __str__
+
+
+def _unquoted(text: str) -> str:
+    return _QUOTED.sub("'…'", text)
 
 
 class SentinelError(RuntimeError):

@@ -1,23 +1,52 @@
 """A report as HTML with no script and no outside resource, for a notebook or a file."""
 
 import html
+from collections.abc import Sequence
 from importlib.resources import files
 
-from hf_sentinel.messages import listed, printable
+from hf_sentinel.messages import first_line, listed, printable
 from hf_sentinel.report.data import Check, Diagnosis, Example, Finding, Report, SplitSummary
-from hf_sentinel.report.text import blame, headline, location, split_facts, unchecked
+from hf_sentinel.report.text import blame, headline, location, shell_word, split_facts, unchecked
+from hf_sentinel.report.tokens import RowView, TokenGrid, spans_shown
 
 RESTART_RUNTIME = "The GPU cannot be used again in this process. Restart the runtime before you run anything else."
 _WIDTH, _HEIGHT, _TOP = 600, 80, 18
 
 
 def page(report: Report) -> str:
+    return _document(fragment(report))
+
+
+def rows_page(views: Sequence[RowView], *, whole: bool = False) -> str:
+    parts = []
+    for view in views:
+        parts.append(f"<h1>{_text(view.title)}</h1>")
+        parts += [_section(one.severity, f"{one.severity}[{one.rule}]", one.message, "", {}) for one in view.faults]
+        for name, value in view.values.items():
+            parts.append(f"<p><b>{_text(name)}</b>: {_text(value if whole else first_line(value))}</p>")
+        parts += [_section("", "", grid.title, _grid(grid, whole), {}) for grid in view.grids]
+    return _document(_styled(parts))
+
+
+def _grid(grid: TokenGrid, whole: bool) -> str:
+    table = grid.table
+    columns, shown = ['<span class="names">' + "<br>".join(map(_text, table)) + "</span>"], 0
+    for start, end in spans_shown(grid, whole):
+        columns += [f'<span class="names">… {start - shown:,} tokens left out …</span>'] if start > shown else []
+        shown = end
+        for at in range(start, end):
+            cells = (_text(line[at].replace(" ", "·")) if at < len(line) else "" for line in table.values())
+            columns.append(f'<span class="{grid.tone(at)}">{"<br>".join(cells)}</span>')
+    return f'<div class="grid">{"".join(columns)}</div>'
+
+
+def _document(body: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta name="color-scheme" content="light dark">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f'<title>hf-sentinel report</title></head><body style="padding: 1rem">{fragment(report)}</body></html>'
+        f'<title>hf-sentinel report</title></head><body style="padding: 1rem">{body}</body></html>'
     )
 
 
@@ -28,7 +57,11 @@ def fragment(report: Report, *, notebook: bool = False) -> str:
     parts += [_diagnosis(report.diagnosis)] if report.diagnosis else []
     parts += [*map(_finding, report.findings), *map(_check, report.machine), *map(_split, report.splits)]
     parts += [f'<p class="note">{_text(note)}</p>' for note in [*report.notes, *unchecked(report)]]
-    style = files(__package__).joinpath("style.css").read_text()
+    return _styled(parts)
+
+
+def _styled(parts: Sequence[str]) -> str:
+    style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     # The two ignore classes stop a notebook from typesetting dollar signs in the data as mathematics.
     return f'<style>{style}</style><div class="hf-sentinel tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -49,7 +82,8 @@ def _section(tone: str, tag: str, title: str, body: str, facts: dict[str, str]) 
 
 def _finding(finding: Finding) -> str:
     examples = "".join(f"<p>{_text(location(finding, one))}</p>{_excerpt(one)}" for one in finding.examples)
-    facts = {"rows": listed(finding.rows, 30), "limit": _text(finding.limit or ""), "fix": _code(finding.fix)}
+    rows = listed(finding.rows, 30) + (f" ({finding.count:,} in all)" if len(finding.rows) > 30 else "")
+    facts = {"rows": rows, "limit": _text(finding.limit or ""), "fix": _code(finding.fix)}
     return _section(finding.severity, f"{finding.severity}[{finding.rule}]", finding.message, examples, facts)
 
 
@@ -66,7 +100,7 @@ def _diagnosis(diagnosis: Diagnosis) -> str:
         "evidence": "<br>".join(map(_text, diagnosis.evidence)),
         "suspects": listed(diagnosis.suspects, 64),
         "stack": _code(diagnosis.stack or ""),
-        "reproducer": _code(diagnosis.reproducer or ""),
+        "reproduce": _code(f"python {shell_word(diagnosis.reproducer)}" if diagnosis.reproducer else ""),
         "next": _code(diagnosis.next),
     }
     return _section("error", f"verdict[{diagnosis.verdict}]", blame(diagnosis), "", facts)
@@ -78,7 +112,8 @@ def _check(check: Check) -> str:
 
 
 def _split(summary: SplitSummary) -> str:
-    return _section("", summary.name, split_facts(summary), _histogram(summary) if any(summary.histogram) else "", {})
+    picture = _histogram(summary) if any(summary.histogram) else ""
+    return _section("", f"{summary.name}:", split_facts(summary), picture, {})
 
 
 def _histogram(summary: SplitSummary) -> str:

@@ -1,5 +1,6 @@
 """A report for a terminal or a log."""
 
+import shlex
 import textwrap
 from collections import defaultdict
 
@@ -8,7 +9,7 @@ from hf_sentinel.report.data import Check, Diagnosis, Example, Finding, Report, 
 
 STYLES = {
     "error": "1;31", "problem": "1;31", "warning": "1;33", "unchecked": "33",
-    "ok": "32", "frame": "34", "dim": "2", "bold": "1",
+    "ok": "32", "frame": "34", "dim": "2", "bold": "1", "plain": "0",
 }  # fmt: skip
 _BARS = " ▁▂▃▄▅▆▇█"
 
@@ -112,7 +113,7 @@ class _Page:
 
     def labelled(self, label: str, text: str, style: str = "frame", *, wrap: bool = True) -> None:
         """Commands and code are not wrapped, so that they can be pasted."""
-        indent = min(len(label), 14)
+        indent = len(label) if label.startswith(" ") else min(len(label), 14)
         label = printable(label)
         if wrap:
             parts = textwrap.wrap(
@@ -121,9 +122,10 @@ class _Page:
             ) or [""]  # fmt: skip
         else:
             parts = [" " * indent + printable(line) for line in text.split("\n")]
-        first = parts[0].lstrip()
-        self.lines.append(paint(label, style, self.color) + first if label else paint(first, style, self.color))
-        self.lines += parts[1:]
+        if label:
+            self.lines += [paint(label, style, self.color) + parts[0].lstrip(), *parts[1:]]
+        else:
+            self.lines += [paint(part, style, self.color) for part in parts]
 
     def finding(self, finding: Finding) -> None:
         self.labelled(f"{finding.severity}[{finding.rule}]: ", finding.message, finding.severity)
@@ -194,6 +196,4 @@ class _Page:
 
 
 def shell_word(path: object) -> str:
-    import shlex
-
     return shlex.quote(str(path))

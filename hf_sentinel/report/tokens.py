@@ -1,10 +1,11 @@
 """One row as a grid: each token with its id, label and mask beneath it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from hf_sentinel.messages import printable
+from hf_sentinel.messages import first_line, printable
 from hf_sentinel.report.text import paint
 
 _WIDEST_TOKEN = 24
@@ -28,21 +29,72 @@ class TokenGrid:
     def length(self) -> int:
         return max(map(len, self.lines.values()))
 
+    @property
+    def table(self) -> dict[str, list[str]]:
+        positions = {"position": [str(i) for i in range(self.length)]}
+        return positions | ({} if self.tokens is None else {"token": self.tokens}) | self.lines
+
+    def tone(self, position: int) -> str:
+        if position in self.faults:
+            return "error"
+        return "ok" if position in self.supervised else "dim" if "label" in self.lines else "plain"
+
+
+@dataclass(kw_only=True)
+class RowFault:
+    rule: str
+    severity: str
+    column: str | None
+    position: int | None
+    detail: str
+
+    @property
+    def message(self) -> str:
+        return f'column "{self.column}": {self.detail}' if self.column else self.detail
+
+
+@dataclass(kw_only=True)
+class RowView:
+    split: str
+    row: int
+    source: str | None = None
+    faults: list[RowFault] = field(default_factory=list)
+    values: dict[str, str] = field(default_factory=dict)
+    """The columns that are in no grid."""
+    grids: list[TokenGrid] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.split}[{self.row}]" + (f" ({self.source})" if self.source else "")
+
+    def to_dict(self) -> dict[str, Any]:
+        data = asdict(self)
+        for grid in data["grids"]:
+            grid.update(supervised=sorted(grid["supervised"]), faults=sorted(grid["faults"]))
+        return data
+
+
+def render_row(view: RowView, *, color: bool, width: int, whole: bool = False) -> str:
+    out = [paint(printable(view.title), "bold", color)]
+    for fault in view.faults:
+        out.append(paint(f"{fault.severity}[{fault.rule}]: ", fault.severity, color) + printable(fault.message))
+    out += [printable(f"{name}: {value if whole else first_line(value)}") for name, value in view.values.items()]
+    out += ["", *(render(grid, color=color, width=width, whole=whole) for grid in view.grids)]
+    return "\n".join(out).rstrip()
+
 
 def render(grid: TokenGrid, *, color: bool, width: int, whole: bool = False) -> str:
-    lines = {"position": [str(i) for i in range(grid.length)]}
-    lines |= {"token": grid.tokens} if grid.tokens is not None else {}
-    lines |= grid.lines
+    lines = grid.table
     margin = max(map(cell_len, lines)) + 2
     out = [paint(printable(grid.title), "bold", color)]
-    shown = 0
-    for start, end in _spans(grid, whole):
+    shown, widest = 0, max(min(_WIDEST_TOKEN, width - margin), 6)
+    for start, end in spans_shown(grid, whole):
         if start > shown:
             out += [paint(f"… {start - shown:,} tokens left out (--all shows them)", "dim", color), ""]
         shown = end
         block: list[tuple[int, int, list[str]]] = []
         for position in range(start, end):
-            cells = [_cell(values[position]) if position < len(values) else "" for values in lines.values()]
+            cells = [_cell(values[position], widest) if position < len(values) else "" for values in lines.values()]
             size = max(map(cell_len, cells))
             if block and margin + sum(used + 1 for _, used, _ in block) + size > width:
                 out += _block(grid, list(lines), block, margin, color)
@@ -52,12 +104,12 @@ def render(grid: TokenGrid, *, color: bool, width: int, whole: bool = False) -> 
     return "\n".join(out)
 
 
-def _cell(text: str) -> str:
+def _cell(text: str, widest: int) -> str:
     text = printable(text).replace(" ", "·")
-    return text if cell_len(text) <= _WIDEST_TOKEN else set_cell_size(text, _WIDEST_TOKEN - 1) + "…"
+    return text if cell_len(text) <= widest else set_cell_size(text, widest - 1) + "…"
 
 
-def _spans(grid: TokenGrid, whole: bool) -> list[tuple[int, int]]:
+def spans_shown(grid: TokenGrid, whole: bool) -> list[tuple[int, int]]:
     if whole or grid.length <= _SHOWN_WHOLE:
         return [(0, grid.length)]
     first_faults = sorted(fault for fault in grid.faults if fault - 1 not in grid.faults)[:_MOST_FAULTS]
@@ -77,8 +129,7 @@ def _block(
     for index, name in enumerate(names):
         line = paint(set_cell_size(printable(name), margin), "frame", color)
         for position, size, cells in block:
-            style = "error" if position in grid.faults else "ok" if position in grid.supervised else "dim"
-            line += paint(cells[index], style, color) + " " * (size - cell_len(cells[index]) + 1)
+            line += paint(cells[index], grid.tone(position), color) + " " * (size - cell_len(cells[index]) + 1)
         out.append(line.rstrip())
     carets = "".join(("^" if position in grid.faults else " ") * size + " " for position, size, _ in block).rstrip()
     return [*out, " " * margin + paint(carets, "error", color), ""] if carets else [*out, ""]

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
+
 from hf_sentinel.contract import Contract
 from hf_sentinel.contract.limits import IGNORED
 from hf_sentinel.messages import InputError
@@ -13,6 +15,8 @@ from hf_sentinel.scan.checker import Checker
 from hf_sentinel.scan.columns import Roles, rows_chunk
 from hf_sentinel.scan.inspection import Inspection
 from hf_sentinel.scan.sources import Split
+
+_MENDABLE = ("sequence-too-long", "padding-in-labels")
 
 
 @dataclass
@@ -36,37 +40,50 @@ def plan_changes(inspection: Inspection, report: Report, *, repair: bool, strict
 
 def _plan_split(inspection: Inspection, report: Report, name: str, repair: bool, strict: bool) -> Changes:
     changes, split, roles = Changes(), inspection.splits[name], inspection.roles(name)
-    mendable = ("sequence-too-long", "padding-in-labels") if repair and not hasattr(split, "tokenizes") else ()
-    for finding in report.findings:
-        to_drop = finding.severity == "error" or strict
-        if finding.split == name and (to_drop or finding.rule in mendable):
-            for row in map(int, finding.all_rows):
-                changes.reasons[row].append(finding.rule)
-                changes.dropped.update([row] if to_drop else [])
-    if changes.reasons and (mendable or split.text_only):
-        _revisit(split, roles, inspection.guard.checker, changes, mendable)
+    stored = getattr(split, "tokenizes", split)
+    findings = [finding for finding in report.findings if finding.split == name]
+    beyond_repair: set[int] = set()
+    for finding in findings:
+        to_drop, rows = finding.severity == "error" or strict, list(map(int, finding.all_rows))
+        if to_drop or (repair and finding.rule in _MENDABLE):
+            for row in rows:
+                changes.reasons[row] += [] if finding.rule in changes.reasons[row] else [finding.rule]
+        if to_drop:
+            changes.dropped.update(rows)
+            beyond_repair.update(() if finding.rule in _MENDABLE else rows)
+    mendable = changes.reasons.keys() - beyond_repair if repair else set()
+    if mendable and stored is not split:
+        report.notes.append(f'"{name}" is text, and only tokenized rows can be repaired')
+        mendable = set()
+    if mendable or (changes.reasons and stored.text_only):
+        _revisit(stored, roles, inspection.guard.checker, changes, mendable)
     total = next(summary.rows for summary in report.splits if summary.name == name)
     if total and len(changes.dropped) == total:
-        worst = next(finding for finding in report.findings if finding.split == name)
-        raise InputError(f'every row of "{name}" would be dropped: {worst.message}. Fix: {worst.fix}')
+        worst = max((one for one in findings if one.severity == "error" or strict), key=lambda one: one.count)
+        hint = "Try --repair, or" if not repair and stored is split and worst.rule in _MENDABLE else "Fix"
+        raise InputError(f'every row of "{name}" would be dropped: {worst.message}. {hint}: {worst.fix}')
     return changes
 
 
-def _revisit(split: Split, roles: Roles, checker: Checker, changes: Changes, mendable: tuple[str, ...]) -> None:
+def _revisit(split: Split, roles: Roles, checker: Checker, changes: Changes, mendable: set[int]) -> None:
+    """Note where each changed row is stored, and repair those that then pass."""
+    shards = getattr(split, "shards", [split])
+    common = [name for name in split.columns if all(name in shard.columns for shard in shards)]
+    # Fetching a whole row from Parquet decodes all the rows before it, so every column is loaded at once.
+    wanted = common[:1] if split.text_only else common
     start = 0
-    for load in split.pieces(lambda: list(roles.values())):
+    for load in split.pieces(lambda: wanted):
         piece = load()
+        table = pa.Table.from_batches(piece.batches) if piece.batches else None
         numbers = range(start, start + piece.size) if piece.numbers is None else piece.numbers.tolist()
         for index, row in enumerate(numbers):
-            if row not in changes.reasons:
-                continue
-            changes.sources[row] = piece.source(index)
-            if set(changes.reasons[row]) & set(mendable):
-                record = piece.record(index)
+            if row in changes.reasons:
+                changes.sources[row] = piece.source(index)
+            if row in mendable:
+                record = piece.record(index) if table is None else table.slice(index, 1).to_pylist()[0]
                 mended = _repaired(record, roles, checker.contract, changes.reasons[row])
-                if mended and not any(
-                    found.is_error for found in checker.check(rows_chunk([{**record, **mended}], roles))
-                ):
+                left = checker.check(rows_chunk([{**record, **mended}], roles))
+                if mended and not any(found.is_error or found.rule.name == "no-supervised-token" for found in left):
                     changes.repaired[row] = mended
                     changes.dropped.discard(row)
         start += piece.size
@@ -78,16 +95,18 @@ def _repaired(record: Mapping[str, Any], roles: Roles, contract: Contract, reaso
     ids, length = record.get(roles.get("input_ids", "")), contract.lengths.get("input_ids")
     cuttable = contract.task != "question-answering" and contract.image_token is None and "seq_lengths" not in roles
     if "sequence-too-long" in reasons and cuttable and ids and length and length.limit and len(ids) > length.limit:
-        mask = record.get(roles.get("attention_mask", "")) or [1]
-        start = min(mask.index(1), len(ids) - length.limit) if 1 in mask else 0  # Left padding goes first.
+        mask = record.get(roles.get("attention_mask", "")) or [1] * len(ids)
+        attended = [index for index, seen in enumerate(mask[: len(ids)]) if seen] or [0]
+        start = min(attended[0], len(ids) - length.limit)  # Left padding goes first.
         kept = list(range(start, start + length.limit))
-        if ids[-1] == contract.tokens.eos and contract.task != "causal-lm":
-            kept[-1] = len(ids) - 1  # An encoder expects its closing token; a cut text has not really ended.
-        own_length = None if "labels" in contract.aligned else roles.get("labels")
+        if attended[-1] > kept[-1] and ids[attended[-1]] == contract.tokens.eos and contract.task != "causal-lm":
+            kept[-1] = attended[-1]  # An encoder expects its closing token; a cut text has not really ended.
+        own_length = [name for role, name in roles.items() if role.startswith("decoder_")]
+        own_length += [] if "labels" in contract.aligned else [roles.get("labels", "")]
         per_token = [
             name
             for name, value in record.items()
-            if isinstance(value, list) and len(value) == len(ids) and name != own_length
+            if isinstance(value, list) and len(value) == len(ids) and name not in own_length
         ]
         mended = {name: [record[name][index] for index in kept] for name in per_token}
     if "padding-in-labels" in reasons:

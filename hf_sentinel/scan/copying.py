@@ -4,9 +4,11 @@ import csv
 import io
 import json
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +23,20 @@ from hf_sentinel.scan.sources.delimited import DelimitedSplit
 from hf_sentinel.scan.sources.json_document import JsonDocumentSplit
 from hf_sentinel.scan.sources.json_lines import JsonLinesSplit, numbered_lines, parse_row
 from hf_sentinel.scan.sources.paths import format_of
-from hf_sentinel.scan.sources.text import blocks, compressed
+from hf_sentinel.scan.sources.text import blocks, compressed, decoded
+
+_NUMBERED = re.compile(r"(.*)-\d{5}-of-\d{5}(.*)")
+
+
+def changes_path(output: Path) -> Path:
+    """It has no data suffix, so that loading the folder that holds the copy does not take it for a shard."""
+    return output.with_name(f"{output.name}.changes")
 
 
 def check_output(source: str, output: Path) -> None:
-    if os.path.lexists(output):
-        raise InputError(f"{output} already exists, and nothing is ever overwritten. Choose another --output.")
+    for path in (output, changes_path(output)) if output.name else (output,):
+        if os.path.lexists(path):
+            raise InputError(f"{path} already exists, and nothing is ever overwritten. Choose another --output.")
     if os.path.isdir(source) and output.resolve().is_relative_to(Path(source).resolve()):
         raise InputError(f"{output} is inside the dataset, which is never changed. Choose an --output beside it.")
     if os.path.isfile(source) and _kind(output) != _kind(Path(source)):
@@ -38,27 +48,80 @@ def _kind(path: Path) -> str | None:
 
 
 def write_copy(source: str, splits: Mapping[str, Split], changes: Mapping[str, Changes], output: Path) -> None:
-    """The copy appears under its name only once it is whole."""
+    """The copy, and the list of changes beside it, appear under their names only once both are whole."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".hf-sentinel-", dir=output.parent) as scratch:
         target = Path(scratch, output.name)
         files = [path.absolute() for split in splits.values() for path in split.files]
-        if not files or any((Path(source) / name).exists() for name in ("state.json", "dataset_dict.json")):
-            _save_to_disk(source, splits, changes, target)
+        if not files:
+            _save_to_disk(splits, changes, target)
+        elif os.path.isfile(source):
+            [(name, split)] = splits.items()
+            _write_file(_shards(split)[0], changes[name], count(), target)
         else:
-            root = (
-                Path(source).absolute()
-                if os.path.isdir(source)
-                else Path(os.path.commonpath([path.parent for path in files]))
-            )
-            for name, split in splits.items():
-                numbers = count()
-                for shard in _shards(split):
-                    path = target if os.path.isfile(source) else target / shard.files[0].absolute().relative_to(root)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    _write_file(shard, changes[name], numbers, path)
+            root = source if os.path.isdir(source) else os.path.commonpath([path.parent for path in files])
+            _write_folder(Path(root).absolute(), os.path.isdir(source), splits, changes, target)
+        with changes_path(target).open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(entry) + "\n" for entry in _entries(changes))
         check_output(source, output)
+        changes_path(target).rename(changes_path(output))
         target.rename(output)
+
+
+def _entries(changes: Mapping[str, Changes]) -> Iterator[dict[str, Any]]:
+    for name, change in changes.items():
+        for row in sorted(change.dropped | change.repaired.keys()):
+            action, source = "dropped" if row in change.dropped else "repaired", change.sources.get(row)
+            yield {"split": name, "row": row, "action": action, "rules": change.reasons[row], "source": source}
+
+
+def _write_folder(
+    root: Path, whole: bool, splits: Mapping[str, Split], changes: Mapping[str, Changes], target: Path
+) -> None:
+    """`whole` is false for a glob, which names data files only."""
+    several = whole and (root / "dataset_dict.json").exists()
+    saved = several or (whole and (root / "state.json").exists())
+    target.mkdir()
+    if several:
+        (target / "dataset_dict.json").write_text(json.dumps({"splits": list(splits)}))
+    for name, split in splits.items():
+        numbers, start = count(), 0
+        kept: list[Path] = []
+        emptied: list[Path] = []
+        for shard in _shards(split) if split.files else ():
+            path = target / shard.files[0].absolute().relative_to(root)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _write_file(shard, changes[name], numbers, path)
+            end = next(numbers)
+            (emptied if changes[name].dropped.issuperset(range(start, end)) else kept).append(path)
+            numbers, start = count(end), end
+        if saved:
+            _copy_state(*((root / name, target / name) if several else (root, target)))
+        elif kept and emptied:
+            _remove_shards(emptied, kept)
+
+
+def _copy_state(source: Path, target: Path) -> None:
+    """What `save_to_disk` keeps beside the shards. With the old fingerprint, `map` could reuse the old results."""
+    target.mkdir(exist_ok=True)
+    state = json.loads((source / "state.json").read_bytes()) | {"_fingerprint": os.urandom(8).hex()}
+    (target / "state.json").write_text(json.dumps(state, indent=2))
+    if (source / "dataset_info.json").exists():
+        shutil.copyfile(source / "dataset_info.json", target / "dataset_info.json")
+
+
+def _remove_shards(emptied: list[Path], kept: list[Path]) -> None:
+    """`datasets` refuses a file with no rows. The rest are numbered again, so that none seems to be missing."""
+    for path in emptied:
+        path.unlink()
+    series: dict[tuple[Path, str], list[tuple[Path, str]]] = {}
+    for path in kept:
+        if match := _NUMBERED.fullmatch(path.name):
+            series.setdefault((path.parent, match[1]), []).append((path, match[2]))
+    for (folder, stem), members in series.items():
+        for index, (path, ending) in enumerate(members):
+            if not (renamed := folder / f"{stem}-{index:05}-of-{len(members):05}{ending}").exists():
+                path.rename(renamed)
 
 
 def _shards(split: Split) -> list[Split]:
@@ -68,41 +131,39 @@ def _shards(split: Split) -> list[Split]:
 
 def _changed(batches: Iterable[Any], changes: Changes, numbers: Iterator[int]) -> Iterator[Any]:
     for batch in batches:
-        rows = [next(numbers) for _ in range(len(batch))]
-        start = 0
-        for index, row in enumerate(rows):
-            if row in changes.dropped or row in changes.repaired:
-                yield batch.slice(start, index - start)
-                start = index + 1
-            if row in changes.repaired:
-                yield pa.RecordBatch.from_pylist(
-                    [batch.slice(index, 1).to_pylist()[0] | changes.repaired[row]], batch.schema
-                )
-        yield batch.slice(start)
+        rows = list(islice(numbers, len(batch)))
+        mended = {index: changes.repaired[row] for index, row in enumerate(rows) if row in changes.repaired}
+        columns = batch.columns
+        for name in {name for values in mended.values() for name in values}:
+            at = batch.schema.get_field_index(name)
+            values = [mended.get(index, {}).get(name, old) for index, old in enumerate(columns[at].to_pylist())]
+            try:
+                columns[at] = pa.array(values, columns[at].type)
+            except (pa.ArrowException, OverflowError):
+                raise InputError(
+                    f'"{name}" is stored as {columns[at].type}, which cannot hold the repaired values. '
+                    "Leave out --repair, or cast the column to a list of int64."
+                ) from None
+        batch = pa.RecordBatch.from_arrays(columns, schema=batch.schema) if mended else batch
+        if not changes.dropped.isdisjoint(rows):
+            batch = batch.filter([row not in changes.dropped for row in rows])
+        if len(batch):
+            yield batch
 
 
-def _save_to_disk(source: str, splits: Mapping[str, Split], changes: Mapping[str, Changes], target: Path) -> None:
+def _save_to_disk(splits: Mapping[str, Split], changes: Mapping[str, Changes], target: Path) -> None:
+    """For a dataset from the Hub, which has no files of its own."""
     import datasets
 
     datasets.disable_progress_bars()
-    original = datasets.load_from_disk(source) if os.path.isdir(source) else None
-    copies = {}
+    copies = datasets.DatasetDict()
     for name, split in splits.items():
-        tables = [shard.table for shard in _shards(split) if isinstance(shard, TableSplit)]
-        like = original[name] if isinstance(original, dict) else original
-        if like is not None and not tables:
-            copies[name] = like
-            continue
-        batches = _changed((batch for table in tables for batch in table.to_batches()), changes[name], count())
-        table = pa.Table.from_batches([batch for batch in batches if len(batch)], tables[0].schema)
+        [stored] = _shards(split)
+        assert isinstance(stored, TableSplit)
+        table = pa.Table.from_batches(_changed(stored.table.to_batches(), changes[name], count()), stored.table.schema)
         # Without a fingerprint, datasets would hash the whole table in memory.
-        copies[name] = datasets.Dataset(
-            table, info=like.info if like is not None else None, fingerprint=os.urandom(8).hex()
-        )
-        if like is not None:
-            copies[name].set_format(like.format["type"], like._format_columns, like.format["output_all_columns"])
-    whole = next(iter(copies.values())) if isinstance(original, datasets.Dataset) else datasets.DatasetDict(copies)
-    whole.save_to_disk(str(target))
+        copies[name] = datasets.Dataset(table, fingerprint=os.urandom(8).hex())
+    copies.save_to_disk(str(target))
 
 
 def _write_file(shard: Split, changes: Changes, numbers: Iterator[int], path: Path) -> None:
@@ -118,9 +179,14 @@ def _write_file(shard: Split, changes: Changes, numbers: Iterator[int], path: Pa
                 file.write(content)
     else:
         stored = pq.ParquetFile(shard.files[0])
-        with pq.ParquetWriter(path, stored.schema_arrow) as writer:
-            for batch in stored.iter_batches(4096):
-                writer.write_table(pa.Table.from_batches(list(_changed([batch], changes, numbers))))
+        groups = stored.metadata.num_row_groups
+        codec = stored.metadata.row_group(0).column(0).compression if groups else "SNAPPY"
+        codec = codec if codec in ("ZSTD", "GZIP", "BROTLI") else "SNAPPY"
+        with pq.ParquetWriter(path, stored.schema_arrow, compression=codec) as writer:
+            # A row group at a time: their size was chosen to suit the rows, which may hold images.
+            batches = (batch for group in range(groups) for batch in stored.iter_batches(4096, [group]))
+            for batch in _changed(batches, changes, numbers):
+                writer.write_batch(batch)
 
 
 def _text(
@@ -135,23 +201,38 @@ def _text(
 
     if isinstance(shard, JsonLinesSplit):
         for line, mended in kept(line for block in blocks(shard.files[0]) for _, line in numbered_lines(block, 1)):
-            yield (json.dumps({**parse_row(line, ""), **mended}).encode() if mended else line) + b"\n"  # type: ignore[dict-item]
+            row = parse_row(line, "") if mended else ""
+            copy = decoded(line).lstrip("\ufeff").encode() if isinstance(row, str) else _json({**row, **mended})
+            yield copy + b"\n"
     elif isinstance(shard, JsonDocumentSplit):
-        rows = [row | mended for row, mended in kept(shard.rows)]
+        rows = [row | mended if mended else row for row, mended in kept(shard.rows)]
         kind, wrapper = shard.layout
         if kind == "columns":
-            yield json.dumps({name: [row[name] for row in rows] for name in shard.columns}).encode()
+            yield _json({name: [row[name] for row in rows] for name in shard.columns})
         elif kind == "field":
-            yield json.dumps(wrapper[0] | {wrapper[1]: rows}).encode()
+            yield _json(wrapper[0] | {wrapper[1]: rows})
         else:
-            yield ("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n").encode()
+            yield b"[\n" + b",\n".join(map(_json, rows)) + b"\n]\n"
     else:
         yield _csv_line(shard.header, shard.delimiter)
         for line, mended in kept(shard.rows()):
-            cells = [
-                json.dumps(mended[name]) if name in mended else cell for name, cell in zip(shard.columns, line.fields)
-            ]
+            cells = list(line.fields)
+            for name, values in mended.items():
+                at = shard.columns.index(name)
+                cells[at] = _list_like(cells[at], values)
             yield _csv_line(cells, shard.delimiter)
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")  # Half a surrogate pair is escaped.
+
+
+def _list_like(cell: str, values: list[Any]) -> str:
+    """Written as the cell was, since whatever reads the file expects one style."""
+    if cell.lstrip().startswith(("[", "(")):
+        return json.dumps(values)
+    separator = re.search(r"[,;|] ?", cell)
+    return (separator[0] if separator else " ").join(map(str, values))
 
 
 def _csv_line(cells: list[str], delimiter: str) -> bytes:

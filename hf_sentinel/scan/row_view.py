@@ -1,17 +1,116 @@
 """One row, laid out for `show`."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.contract.limits import IGNORED, holds_tokens
+from hf_sentinel.contract.limits import ALIGNED_COLUMNS, IGNORED, holds_tokens
 from hf_sentinel.contract.vocabulary import Vocabulary
-from hf_sentinel.report.tokens import TokenGrid
+from hf_sentinel.messages import InputError, counted, listed
+from hf_sentinel.report import Report
+from hf_sentinel.report.tokens import RowFault, RowView, TokenGrid
 from hf_sentinel.rules.token_out_of_vocab import token_range
-from hf_sentinel.scan.columns import Roles
+from hf_sentinel.scan.columns import Roles, roles_of, rows_chunk
 from hf_sentinel.scan.examples import plain
+from hf_sentinel.scan.inspection import Inspection
 
 _SHORT_NAMES = {"input_ids": "id", "labels": "label", "attention_mask": "mask"}
+_LISTED_VALUES = 50
+_CONTINUED = "⋯"
+_MOST_PIECES = 8
+
+
+def dataset_row(inspection: Inspection, row: int) -> RowView:
+    """A row of the training split, or of the only one, with what the rules find in it."""
+    if len(inspection.splits) > 1 and "train" not in inspection.splits:
+        raise InputError(f"{inspection.name} has several splits. Name one with --split: {listed(inspection.splits)}.")
+    name = "train" if "train" in inspection.splits else next(iter(inspection.splits))
+    roles, contract = inspection.roles(name), inspection.contract
+    piece, index = inspection.splits[name].find(row, list(roles.values()))
+    record = piece.record(index)
+    chunk = rows_chunk([record], roles, training=name == "train")
+    chunk.malformed = {0: piece.malformed[index]} if index in piece.malformed else {}
+    view = RowView(split=name, row=row, source=piece.source(index))
+    for found in inspection.guard.checker.check(chunk):
+        # What only matters in a share of a whole split says nothing of one row.
+        if found.rule.worth_reporting({found.hit.variant: 1}, 2):
+            position = None if found.hit.positions is None else int(found.hit.positions[0])
+            detail = found.rule.detail(found.column, 0, position, chunk, contract)
+            view.faults.append(
+                RowFault(
+                    rule=found.rule.name,
+                    severity="error" if found.is_error else "warning",
+                    column=roles.get(found.column),
+                    position=position,
+                    detail=detail or found.rule.documentation.splitlines()[0],
+                )
+            )
+    _lay_out(view, record, roles, contract, inspection.vocabulary)
+    if piece.batches and (class_name := _class_name(piece.batches[0].schema, roles.get("labels", ""), record)):
+        view.values[roles["labels"]] += f" ({class_name})"
+    return view
+
+
+def blamed_row(
+    report: Report, split: str, row: int, stored: Any, contract: Contract, vocabulary: Vocabulary | None
+) -> RowView:
+    """A row from a run's record, with what the run's report says of it."""
+    record = stored if isinstance(stored, Mapping) else {str(index): item for index, item in enumerate(stored)}
+    view = RowView(split=split, row=row)
+    for finding in report.errors:
+        if finding.split == split and row in finding.rows:
+            example = next((one for one in finding.examples if one.row == row), None)
+            view.faults.append(
+                RowFault(
+                    rule=finding.rule,
+                    severity=finding.severity,
+                    column=finding.column,
+                    position=example.position if example else None,
+                    detail=(example and example.detail) or finding.message,
+                )
+            )
+    if not view.faults and (blame := report.diagnosis):
+        view.faults.append(
+            RowFault(
+                rule=blame.verdict, severity="error", column=blame.column, position=blame.position, detail=blame.cause
+            )
+        )
+    extra = [*contract.depths, *(fault.column or "" for fault in view.faults)]
+    _lay_out(view, record, roles_of(list(record), chosen={}, extra=extra), contract, vocabulary)
+    return view
+
+
+def _lay_out(
+    view: RowView, record: Mapping[str, Any], roles: Roles, contract: Contract, vocabulary: Vocabulary | None
+) -> None:
+    role_of = {name: role for role, name in roles.items()}
+    faults = [(fault.rule, role_of.get(fault.column or "", ""), fault.position) for fault in view.faults]
+    view.grids = row_grids(record, roles, contract, vocabulary, faults)
+    in_grids = {roles[role] for grid in view.grids for role in grid.columns}
+    view.values = {str(name): _summary(value) for name, value in record.items() if name not in in_grids}
+
+
+def _summary(value: Any) -> str:
+    value = plain(value)
+    if hasattr(value, "shape"):
+        return f"shape {tuple(value.shape)}"
+    if isinstance(value, bytes):
+        return counted(len(value), "byte")
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_summary(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        size = f"{len(value):,} values: " if len(value) > _LISTED_VALUES else ""
+        return f"{size}[{listed(map(_summary, value[: _LISTED_VALUES + 1]), _LISTED_VALUES)}]"
+    return repr(value)
+
+
+def _class_name(schema: Any, column: str, record: Mapping[str, Any]) -> str | None:
+    with suppress(TypeError, LookupError, ValueError):
+        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
+        return str(names[record[column]]) if record[column] >= 0 else None
+    return None
 
 
 def row_grids(
@@ -23,7 +122,9 @@ def row_grids(
 ) -> list[TokenGrid]:
     """A grid for each sequence of tokens in the row. `faults` are (rule, column, position)."""
     values = {role: plain(record.get(name)) for role, name in roles.items()}
-    lists = {role: v for role, v in values.items() if isinstance(v, list) and v and not isinstance(v[0], list | float)}
+    lists = {role: value for role, value in values.items() if _is_per_token(role, value)}
+    if contract.task in ("multi-label-classification", "regression"):
+        lists.pop("labels", None)
     leads = [role for role in lists if holds_tokens(role)]
     follows = "input_ids" in lists and (
         "labels" in contract.aligned or (not contract.task and len(lists.get("labels", ())) == len(lists["input_ids"]))
@@ -31,19 +132,14 @@ def row_grids(
     if "labels" in lists and not follows:
         leads.append("labels")
     grids = []
-    for lead in leads or list(lists)[:1]:
-        members = [
-            lead,
-            *(role for role in lists if role not in leads and role != "seq_lengths" and lead == "input_ids"),
-        ]
+    for lead in leads:
+        members = [lead, *(role for role in lists if role not in leads and _lead_of(role, leads) == lead)]
         labels = lists["labels"] if "labels" in members else []
-        readable = vocabulary and (lead != "labels" or contract.predicts_tokens or not contract.task)
+        readable = lead != "labels" or contract.predicts_tokens or not contract.task
         grid = TokenGrid(
-            title=f'"{roles[lead]}", {len(lists[lead]):,} tokens',
+            title=f'"{roles[lead]}", {counted(len(lists[lead]), "token")}',
             columns=members,
-            tokens=["" if token == IGNORED else vocabulary.piece(token) for token in lists[lead]]
-            if vocabulary and readable
-            else None,
+            tokens=_pieces(vocabulary, lists[lead]) if vocabulary and readable else None,
             lines={_SHORT_NAMES.get(role, role): [str(value) for value in lists[role]] for role in members},
             supervised={position for position, label in enumerate(labels) if label != IGNORED},
         )
@@ -54,6 +150,38 @@ def row_grids(
     return grids
 
 
+def _is_per_token(role: str, value: Any) -> bool:
+    if not isinstance(value, list) or not value or role == "seq_lengths":
+        return False
+    if isinstance(value[0], float):  # Ids that were saved as floats are a fault to show; audio is not.
+        return holds_tokens(role) or role in ALIGNED_COLUMNS
+    return not isinstance(value[0], list)
+
+
+def _lead_of(role: str, leads: Sequence[str]) -> str:
+    """`decoder_attention_mask` goes under `decoder_input_ids`, or under the labels that those are made from."""
+    for lead in leads:
+        if (prefix := lead.removesuffix("ids").removesuffix("input_")) and role.startswith(prefix):
+            return lead
+    return "labels" if role.startswith("decoder_") else "input_ids"
+
+
+def _pieces(vocabulary: Vocabulary, ids: Sequence[Any]) -> list[str]:
+    """A character that is spread over several byte tokens is shown whole, on the first of them."""
+    pieces: list[str] = []
+    while (start := len(pieces)) < len(ids):
+        for end in range(start + 1, min(start + _MOST_PIECES, len(ids)) + 1):
+            if vocabulary.knows(ids[end - 1]) and "\ufffd" not in (text := vocabulary.text(ids[start:end])):
+                break
+        else:
+            end = start + 1
+        if end > start + 1 and all(map(vocabulary.knows, ids[start:end])):
+            pieces += [text, *_CONTINUED * (end - start - 1)]
+        else:
+            pieces.append("" if ids[start] == IGNORED else vocabulary.piece(ids[start]))
+    return pieces
+
+
 def _positions(
     rule: str, role: str, first: int | None, lists: Mapping[str, list[Any]], lead: str, contract: Contract
 ) -> set[int]:
@@ -61,7 +189,9 @@ def _positions(
     values = lists[role]
     if rule == "length-mismatch":
         return set(range(*sorted((len(values), len(lists[lead])))))
-    if first is None:
+    if rule == "null-value":
+        return {at for at, value in enumerate(values) if value is None}
+    if first is None or first >= len(values):
         return set()
     if rule == "sequence-too-long":
         return set(range(first, len(values)))
@@ -70,4 +200,6 @@ def _positions(
         return {first} | {
             at for at, value in enumerate(values) if at > first and isinstance(value, int) and not valid.takes(value)
         }
-    return {at for at in range(first, len(values)) if values[at] == values[first]} if rule != "step-fails" else {first}
+    if rule.startswith(("pad", "mask", "unknown")):
+        return {at for at in range(first, len(values)) if values[at] == values[first]}
+    return {first}
