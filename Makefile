@@ -34,6 +34,7 @@ docs: $(VENV)/installed
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m compileall -q hf_sentinel
 	touch $@
 
 .venv-oldest/installed: setup.cfg constraints-oldest.txt

@@ -23,18 +23,19 @@ TASKS = {
 VOCAB, POSITIONS, WIDTH = 320, 64, 12
 SIZES = {
     VOCAB: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input entity_vocab_size",
-    POSITIONS: "max_position_embeddings n_positions n_ctx max_seq_len max_encoder_position_embeddings max_decoder_position_embeddings",
-    32: "hidden_size d_model n_embd dim emb_dim embedding_size d_embed embed_dim word_embed_proj_dim pooler_hidden_size "
-    "input_embedding_size output_embedding_size intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim "
-    "hidden_dim "
-    "d_inner moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size ffn_hidden_size dff "
-    "intermediate_size_mlp lru_width attention_hidden_size expert_ffn_hidden_size dense_intermediate_size",
+    POSITIONS: "max_position_embeddings n_positions n_ctx max_seq_len max_encoder_position_embeddings "
+    "max_decoder_position_embeddings",
+    32: "hidden_size d_model n_embd dim emb_dim embedding_size d_embed embed_dim word_embed_proj_dim "
+    "pooler_hidden_size input_embedding_size output_embedding_size intermediate_size ffn_dim d_ff "
+    "encoder_ffn_dim decoder_ffn_dim hidden_dim d_inner moe_intermediate_size "
+    "shared_expert_intermediate_size shared_intermediate_size ffn_hidden_size dff intermediate_size_mlp "
+    "lru_width attention_hidden_size expert_ffn_hidden_size dense_intermediate_size",
     16: "head_dim d_kv d_head kv_lora_rank q_lora_rank v_head_dim qk_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_encoder_layers "
-    "num_attention_heads n_head n_heads num_heads num_key_value_heads encoder_attention_heads decoder_attention_heads "
-    "num_experts_per_tok moe_k moe_topk",
+    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
+    "num_encoder_layers num_attention_heads n_head n_heads num_heads num_key_value_heads "
+    "encoder_attention_heads decoder_attention_heads num_experts_per_tok moe_k moe_topk",
     1: "n_group topk_group",
 }
 ALSO_WHEN_UNSET = (

@@ -19,7 +19,9 @@ def crash(folder, size, culprit):
     faults.poisoned(rows[3 * size + culprit], tiny.VOCAB)
     sentinel = Sentinel(preflight=False, guard=False, diagnose=False)
     with contextlib.suppress(IndexError):
-        tiny.trainer(folder, tiny.llama(), rows, sentinel, trainer_class=tiny.InOrder, per_device_train_batch_size=size).train()
+        tiny.trainer(
+            folder, tiny.llama(), rows, sentinel, trainer_class=tiny.InOrder, per_device_train_batch_size=size
+        ).train()
 
 
 def main():

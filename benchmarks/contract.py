@@ -50,8 +50,13 @@ def main():
         print(f"importing the class: {times['import']:.1f} s")
         print(f"measuring 70B: {measuring:.1f} s, {measuring / times['import']:.2f}x the import, {memory:.0f} MB")
         print(f"from the cache: {times['cached']:.2f} s, {times['cached'] / times['import']:.3f}x the import")
-        starts = [subprocess.run(python(START, scratch), capture_output=True, text=True, check=True).stdout for _ in range(2)]
-        print(f"the callback's start on distilgpt2: {float(starts[1]):.2f} s, {float(starts[1]) / times['import']:.3f}x the import")
+        starts = [
+            subprocess.run(python(START, scratch), capture_output=True, text=True, check=True).stdout for _ in range(2)
+        ]
+        print(
+            f"the callback's start on distilgpt2: {float(starts[1]):.2f} s, "
+            f"{float(starts[1]) / times['import']:.3f}x the import"
+        )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,11 @@ class Gauge(hf.TrainerCallback):
         if state.global_step % (state.max_steps // 5) == 0:
             process = psutil.Process()
             disk = sum(path.stat().st_size for path in Path(args.output_dir).rglob("*") if path.is_file())
-            print(f"step {state.global_step:,}: {process.memory_info().rss >> 20} MB, {process.num_fds()} descriptors, {disk >> 20} MB on disk", flush=True)
+            print(
+                f"step {state.global_step:,}: {process.memory_info().rss >> 20} MB, {process.num_fds()} "
+                f"descriptors, {disk >> 20} MB on disk",
+                flush=True,
+            )
 
 
 def main(kills=200, steps=100_000):
@@ -29,7 +33,9 @@ def main(kills=200, steps=100_000):
         readable = sum(killed_at_a_random_moment(Path(scratch, str(seed)), seed) for seed in range(kills))
         print(f"the record named the right rows after {readable} of {kills} kills", flush=True)
         rows = tiny.causal_rows(4000)
-        tiny.trainer(Path(scratch, "soak"), Free(), rows, Sentinel(), Gauge(), max_steps=steps, logging_steps=steps).train()
+        tiny.trainer(
+            Path(scratch, "soak"), Free(), rows, Sentinel(), Gauge(), max_steps=steps, logging_steps=steps
+        ).train()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ import random
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +59,11 @@ class Case(NamedTuple):
         defect = None if healthy else rng.choice(FAMILIES[family][2])
         ranks = 2 if rng.random() < 0.05 and family in ("gpt2", "bert", "llama", "own") else 1
         assertable = defect in (IDS, LABEL) and family in ("gpt2", "llama", "bert", "own") and ranks == 1
-        moment = "preflight" if healthy else rng.choice(["preflight", "guard", "crash", "crash", "assert" if assertable else "crash"])
+        moment = (
+            "preflight"
+            if healthy
+            else rng.choice(["preflight", "guard", "crash", "crash", "assert" if assertable else "crash"])
+        )
         arguments = {
             "per_device_train_batch_size": rng.choice([1, 2, 4, 8]),
             "gradient_accumulation_steps": rng.choice([1, 1, 2, 3]),
@@ -68,7 +71,9 @@ class Case(NamedTuple):
             "seed": seed,
         }
         several = moment == "preflight" and defect in (IDS, LENGTH, LABEL)
-        planted = [] if defect in (None, "machine") else sorted(rng.sample(range(ROWS), rng.choice([1, 3]) if several else 1))
+        planted = (
+            [] if defect in (None, "machine") else sorted(rng.sample(range(ROWS), rng.choice([1, 3]) if several else 1))
+        )
         return cls(family, defect, planted, moment, ranks, arguments)
 
     def trainer(self, folder, *callbacks, **arguments):
@@ -76,7 +81,9 @@ class Case(NamedTuple):
         rows = make_rows(ROWS, self.arguments["seed"])
         for number in self.planted:
             rows[number] = self._spoiled(rows[number])
-        model = faults.Classifier(self.defect) if self.defect in ("raise", "nan", "segfault", "abort", "kill") else build()
+        model = (
+            faults.Classifier(self.defect) if self.defect in ("raise", "nan", "segfault", "abort", "kill") else build()
+        )
         if self.defect == "machine":
             callbacks += (faults.DiesOnce(1, "segfault", Path(folder, "struck")),)
         collator = tiny.pad_labels if self.family in ("whisper", "wav2vec2") else None
@@ -87,7 +94,9 @@ class Case(NamedTuple):
         if self.defect == LENGTH:
             return row | {"labels": [5] * (tiny.POSITIONS + 1)} if self.family == "whisper" else tiny.overlong(row)
         if self.defect == LABEL:
-            return row | {"labels": [5, tiny.VOCAB, *row["labels"][2:]] if isinstance(row["labels"], list) else tiny.CLASSES}
+            return row | {
+                "labels": [5, tiny.VOCAB, *row["labels"][2:]] if isinstance(row["labels"], list) else tiny.CLASSES
+            }
         if self.defect in ("null", "ctc target"):
             return row | {"labels": None if self.defect == "null" else [5] * 20}
         if self.defect == "nan feature":
@@ -101,7 +110,11 @@ class Case(NamedTuple):
         def run():
             options = {"preflight": self.moment == "preflight", "guard": self.moment in ("preflight", "guard")}
             trainer, told = self.trainer(folder, *[Sentinel(**options)] * watched, **arguments), ""
-            device = FakeCuda(trainer.model, late=self.arguments["seed"] % 2, line="rocm") if self.moment == "assert" else contextlib.nullcontext()
+            device = (
+                FakeCuda(trainer.model, late=self.arguments["seed"] % 2, line="rocm")
+                if self.moment == "assert"
+                else contextlib.nullcontext()
+            )
             try:
                 with contextlib.redirect_stdout(io.StringIO()), device:
                     trainer.train()
@@ -131,13 +144,28 @@ def judge(case, compare=False):
             return ("false error" if not watched[0] else "unchanged" if plain == watched else "changed weights"), []
         if plain[0]:
             return "not a fault on the real model", []
-        peers = [("plain Trainer", plain), *([("DebugUnderflowOverflow", case.train(folder / "debug", watched=False, debug="underflow_overflow"))] * compare)]
+        peers = [
+            ("plain Trainer", plain),
+            *(
+                [("DebugUnderflowOverflow", case.train(folder / "debug", watched=False, debug="underflow_overflow"))]
+                * compare
+            ),
+        ]
         told = [
-            (peer, "a batch number" if "inf/nan detected" in text else "an exception" if text else "nothing (a death, or NaN weights)")
+            (
+                peer,
+                "a batch number"
+                if "inf/nan detected" in text
+                else "an exception"
+                if text
+                else "nothing (a death, or NaN weights)",
+            )
             for peer, (_, text, _) in peers
         ]
         named = diagnose(folder / "watched").bad_rows()
-        return ("named exactly" if named == case.planted else "missed" if set(named) <= set(case.planted) else "wrong blame"), told
+        return (
+            "named exactly" if named == case.planted else "missed" if set(named) <= set(case.planted) else "wrong blame"
+        ), told
 
 
 def share(seeds):
@@ -149,7 +177,14 @@ def share(seeds):
         for seed, healthy in seeds:
             case = Case.of(seed, healthy)
             outcome, told = judge(case, compare=True)
-            counts.update([("Sentinel", outcome), *told, ("ranks", case.ranks), ("moment", case.moment if case.defect else "healthy")])
+            counts.update(
+                [
+                    ("Sentinel", outcome),
+                    *told,
+                    ("ranks", case.ranks),
+                    ("moment", case.moment if case.defect else "healthy"),
+                ]
+            )
             if outcome not in ("named exactly", "unchanged"):
                 print(outcome, seed, case, flush=True)
     return counts
@@ -162,7 +197,9 @@ def main(faulty=320, healthy=100):
     os.environ |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONWARNINGS": "ignore"}
     seeds = [(seed, False) for seed in range(faulty)] + [(seed, True) for seed in range(healthy)]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        counts = sum(pool.map(importlib.import_module("benchmarks.fault_matrix").share, [seeds[::2], seeds[1::2]]), Counter())
+        counts = sum(
+            pool.map(importlib.import_module("benchmarks.fault_matrix").share, [seeds[::2], seeds[1::2]]), Counter()
+        )
     for (who, what), count in sorted(counts.items(), key=str):
         print(f"{who}: {what}: {count}")
 

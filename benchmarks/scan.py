@@ -56,7 +56,9 @@ def make(tokens, *, all_bad=False):
         mask = (position <= last).astype(np.int8)
         labels = np.where((position >= 64) & (mask == 1), ids, -100).astype(np.int64)
         columns = {"input_ids": ids, "attention_mask": mask, "labels": labels}
-        parts.append(pa.record_batch({name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}))
+        parts.append(
+            pa.record_batch({name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()})
+        )
     return datasets.Dataset(pa.Table.from_batches(parts), fingerprint="benchmark")
 
 
@@ -77,13 +79,26 @@ def main(millions):
 
         flags = ("--vocab-size", VOCAB, "--max-length", LIMIT)
         saved = folder / "clean"
-        times = medians({"cached": preflight("clean"), "flags": preflight("clean", *flags), "polars": python(POLARS, saved), "bare": python(BARE, saved)})
+        times = medians(
+            {
+                "cached": preflight("clean"),
+                "flags": preflight("clean", *flags),
+                "polars": python(POLARS, saved),
+                "bare": python(BARE, saved),
+            }
+        )
         for name in ("cached", "flags"):
-            ratios = ", ".join(f"{times[name] / times[peer]:.2f}x {peer} ({times[peer]:.2f} s)" for peer in ("polars", "bare"))
+            ratios = ", ".join(
+                f"{times[name] / times[peer]:.2f}x {peer} ({times[peer]:.2f} s)" for peer in ("polars", "bare")
+            )
             print(f"{millions}M tokens, contract from {name}: {times[name]:.2f} s, {ratios}", flush=True)
         for name, reader in (("data.parquet", READ_PARQUET), ("data.jsonl", READ_JSON)):
             pair = medians({"ours": preflight(name), "pyarrow": python(reader, folder / name)}, rounds=3)
-            print(f"{name}: {pair['ours']:.2f} s, {pair['ours'] / pair['pyarrow']:.2f}x pyarrow's read ({pair['pyarrow']:.2f} s)", flush=True)
+            print(
+                f"{name}: {pair['ours']:.2f} s, {pair['ours'] / pair['pyarrow']:.2f}x pyarrow's read "
+                f"({pair['pyarrow']:.2f} s)",
+                flush=True,
+            )
         if "--quick" in sys.argv:
             return
         filtering = seconds(python(FILTER, saved))

@@ -72,12 +72,25 @@ def main():
     rng = np.random.default_rng(0)
     ids = rng.integers(4, tiny.VOCAB, (4000, 128))
     text = Dataset.from_dict({"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids})
-    for name, collator in (("DataCollatorForSeq2Seq", hf.DataCollatorForSeq2Seq(tiny.tokenizer())), ("default collator", hf.default_data_collator)):
+    for name, collator in (
+        ("DataCollatorForSeq2Seq", hf.DataCollatorForSeq2Seq(tiny.tokenizer())),
+        ("default collator", hf.default_data_collator),
+    ):
         plain, added = compare(Free, text, collator=collator, per_device_train_batch_size=8, max_steps=400)
-        print(f"8 x 128 tokens, {name}: +{added * 1e6:.0f} us on a {plain * 1e3:.2f} ms step, {added / plain:.1%}", flush=True)
-    audio = Dataset.from_dict({"input_features": list(rng.standard_normal((32, 80, 3000), np.float32))}).with_format("torch")
-    plain, added = compare(Free, audio, rounds=3, collator=hf.default_data_collator, per_device_train_batch_size=8, max_steps=24)
-    print(f"8 Whisper clips: +{added * 1e3:.1f} ms on a {plain * 1e3:.0f} ms step, {added * 1e3 / 7.68:.2f} ms per MB", flush=True)
+        print(
+            f"8 x 128 tokens, {name}: +{added * 1e6:.0f} us on a {plain * 1e3:.2f} ms step, {added / plain:.1%}",
+            flush=True,
+        )
+    audio = Dataset.from_dict({"input_features": list(rng.standard_normal((32, 80, 3000), np.float32))}).with_format(
+        "torch"
+    )
+    plain, added = compare(
+        Free, audio, rounds=3, collator=hf.default_data_collator, per_device_train_batch_size=8, max_steps=24
+    )
+    print(
+        f"8 Whisper clips: +{added * 1e3:.1f} ms on a {plain * 1e3:.0f} ms step, {added * 1e3 / 7.68:.2f} ms per MB",
+        flush=True,
+    )
     os.environ["OMP_NUM_THREADS"] = "1"
     on_two_ranks(agreement)
 

@@ -1,12 +1,18 @@
 """Whole processes, timed in turns so that each meets the same machine."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
+import hf_sentinel
+
+# An installed package has its bytecode, as the peers do. An editable one may not.
+compileall.compile_dir(Path(hf_sentinel.__file__).parent, quiet=1)
 SENTINEL = [sys.executable, "-m", "hf_sentinel"]
 
 

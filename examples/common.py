@@ -16,7 +16,8 @@ QUIET = {
     "logging_steps": 10,
     "save_strategy": "no",
     "dataloader_pin_memory": False,
-    "disable_tqdm": True, "use_cpu": not torch.cuda.is_available(),
+    "disable_tqdm": True,
+    "use_cpu": not torch.cuda.is_available(),
 }
 TOPICS = ["specialnames", "compound", "types"]
 _SMALL = {

@@ -5,6 +5,7 @@ Plain Trainer dies without naming a row. The preflight names all three. With the
 
 import sys
 
+import datasets
 import numpy as np
 import torch
 from common import QUIET, passages, prose, small
@@ -13,6 +14,7 @@ from transformers import AutoModelForSpeechSeq2Seq, AutoTokenizer, PrinterCallba
 from hf_sentinel import Sentinel, SentinelError
 
 NAME, OUTPUT = "openai/whisper-tiny", sys.argv[1] if len(sys.argv) > 1 else "out/whisper"
+datasets.disable_progress_bars()
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 texts = list(passages(300)["text"])
 for row, start in ((41, 0), (187, 3000), (260, 6000)):

@@ -1,4 +1,4 @@
-from hf_sentinel.cli import main
+from hf_sentinel.cli import program
 
 if __name__ == "__main__":
-    main(prog_name="hf-sentinel")
+    program()

@@ -38,6 +38,8 @@ class Ragged:
         self.depth = depth
         """0 for a number per row, 1 for a list, 2 for a list of lists."""
         self._equal: dict[int, np.ndarray] = {}
+        self._occurrences: dict[int, int] = {}
+        self._taken: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         if offsets is not None:
             self.__dict__["offsets"] = offsets
 
@@ -130,16 +132,17 @@ class Ragged:
     def _surely_within(self, low: int | None, high: int | None, allowed: Sequence[int]) -> bool:
         values = self.values
         exempt = [value for value in allowed if low is not None and value < low]
-        if low == 0 and high and not exempt and values.dtype.kind == "i" and high < 1 << (8 * values.itemsize - 1):
-            # Read as unsigned, a negative is huge, so one maximum checks both ends.
-            return bool(np.maximum.reduce(values.view(_UNSIGNED[values.itemsize])) < high)
-        if high is not None and not self.max < high:
-            return False
-        if low is None:
-            return True
-        if not exempt:
-            return bool(self.min >= low)
-        return np.count_nonzero(values < low) == sum([np.count_nonzero(self.equals(value)) for value in exempt])
+        if low == 0 and high and values.dtype.kind == "i" and high < 1 << (8 * values.itemsize - 1):
+            unsigned = values.view(_UNSIGNED[values.itemsize])  # A negative is now huge, so one pass checks both ends.
+            if not exempt:
+                return bool(np.maximum.reduce(unsigned) < high)
+            return np.count_nonzero(unsigned >= high) == sum([self.occurrences(value) for value in exempt])
+        return (high is None or self.max < high) and (low is None or self.min >= low)
+
+    def occurrences(self, value: int) -> int:
+        if value not in self._occurrences:
+            self._occurrences[value] = int(np.count_nonzero(self.equals(value)))
+        return self._occurrences[value]
 
     def locate(self, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows with a flagged value, and the position of the first in each."""
@@ -159,22 +162,29 @@ class Ragged:
             largest[filled] = np.maximum.reduceat(self.values, self.offsets[:-1][filled])
         return largest
 
-    def all_in_row(self, flags: np.ndarray) -> np.ndarray:
-        """The non-empty rows whose every value is flagged."""
-        rows = np.flatnonzero(self.sizes)
-        starts, ends = self.offsets[rows], self.offsets[rows + 1]
-        # Three samples clear nearly every row without a pass over the values.
-        if not (flags[starts] & flags[ends - 1] & flags[(starts + ends) // 2]).any():
+    def rows_of_only(self, value: int, *, but_first: bool = False) -> np.ndarray:
+        """The non-empty rows whose every value is `value`, or every value after the first."""
+        if not self.values.size:
             return NO_ROWS
-        return rows[np.logical_and.reduceat(flags, starts)]
+        # One sample from the middle clears nearly every row without a pass over the values.
+        middles = self.values.take(self.offsets[:-1] + self.sizes // 2, mode="clip")
+        if not ((middles == value) | (self.sizes == 1)).any():
+            return NO_ROWS
+        rows = np.flatnonzero(self.sizes)
+        flags = self.equals(value).copy()
+        flags[self.offsets[rows]] |= but_first
+        return rows[np.logical_and.reduceat(flags, self.offsets[rows])]
 
     def holds(self, position: int, value: int) -> np.ndarray:
         """Per row, whether `row[position] == value`. A negative position counts from the end."""
         if not self.values.size:
             return np.zeros(len(self), bool)
-        index = (self.offsets[:-1] if position >= 0 else self.offsets[1:]) + position
-        long_enough = self.sizes > (position if position >= 0 else -position - 1)
-        return long_enough & (self.values.take(index, mode="clip") == value)
+        if position not in self._taken:
+            index = (self.offsets[:-1] if position >= 0 else self.offsets[1:]) + position
+            long_enough = self.sizes > (position if position >= 0 else -position - 1)
+            self._taken[position] = long_enough, self.values.take(index, mode="clip")
+        long_enough, taken = self._taken[position]
+        return long_enough & (taken == value)
 
     def row(self, index: int) -> np.ndarray:
         return self.values[self.offsets[index] : self.offsets[index + 1]]

@@ -315,11 +315,21 @@ class NeedsSmallBatches(hf.Trainer):
 def test_it_coexists_with_other_features_of_trainer(tmp_path):
     def make():
         return tiny.trainer(
-            tmp_path, None, tiny.class_rows(), Sentinel(), hf.EarlyStoppingCallback(1, 100.0), trainer_class=NeedsSmallBatches,
+            tmp_path,
+            None,
+            tiny.class_rows(),
+            Sentinel(),
+            hf.EarlyStoppingCallback(1, 100.0),
+            trainer_class=NeedsSmallBatches,
             extra={"model_init": lambda: tiny.bert(), "eval_dataset": Dataset.from_list(tiny.class_rows(8))},
-            auto_find_batch_size=True, per_device_train_batch_size=8, num_train_epochs=9, eval_strategy="epoch",
-            save_strategy="epoch", load_best_model_at_end=True, restore_callback_states_from_checkpoint=True,
-        )  # fmt: skip
+            auto_find_batch_size=True,
+            per_device_train_batch_size=8,
+            num_train_epochs=9,
+            eval_strategy="epoch",
+            save_strategy="epoch",
+            load_best_model_at_end=True,
+            restore_callback_states_from_checkpoint=True,
+        )
 
     trainer = make()
     trainer.train()

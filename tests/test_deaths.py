@@ -36,7 +36,9 @@ def unlucky_run(folder, step, way, **arguments):
     return train
 
 
-@pytest.mark.parametrize(("way", "number"), [("segfault", signal.SIGSEGV), ("abort", signal.SIGABRT), ("kill", signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("way", "number"), [("segfault", signal.SIGSEGV), ("abort", signal.SIGABRT), ("kill", signal.SIGKILL)]
+)
 def test_a_row_that_kills_the_process_is_found(tmp_path, way, number):
     assert in_child(poisoned_run(tmp_path, way)) == -number
     diagnosis = diagnose(tmp_path).diagnosis
@@ -48,7 +50,12 @@ def test_a_row_that_kills_the_process_is_found(tmp_path, way, number):
 def test_a_negative_ctc_target_that_segfaults_is_found(tmp_path):
     rows = tiny.ctc_rows(16)
     rows[9]["labels"][1] = -(10**9)
-    if in_child(lambda: tiny.trainer(tmp_path, tiny.wav2vec2(), rows, Sentinel(**OFF), collator=tiny.pad_labels).train()) == 0:
+    if (
+        in_child(
+            lambda: tiny.trainer(tmp_path, tiny.wav2vec2(), rows, Sentinel(**OFF), collator=tiny.pad_labels).train()
+        )
+        == 0
+    ):
         pytest.skip("this version of transformers ignores negative targets")
     assert blamed(diagnose(tmp_path).diagnosis) == ("bad-sample", [9])
 
@@ -66,7 +73,11 @@ def test_an_assert_that_ends_in_the_watchdogs_abort_is_found(tmp_path, moment):
     assert blamed(diagnose(tmp_path).diagnosis) == ("bad-sample", [30])
 
 
-@pytest.mark.parametrize("arguments", [{}, {"save_strategy": "steps", "save_steps": 7, "gradient_accumulation_steps": 2}], ids=["initial", "checkpoint"])
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"save_strategy": "steps", "save_steps": 7, "gradient_accumulation_steps": 2}],
+    ids=["initial", "checkpoint"],
+)
 def test_a_segfault_at_a_random_step_is_not_reproduced(tmp_path, arguments):
     in_child(unlucky_run(tmp_path, 17, "segfault", max_steps=30, **arguments))
     report = diagnose(tmp_path)
@@ -83,8 +94,12 @@ def test_published_weights_are_loaded_again_by_name(tmp_path):
 
         anchors.INITIAL_BYTES = 3000  # Room for the adapter, not for the base model.
         tiny.gpt2().save_pretrained(tmp_path / "base")
-        model = peft.get_peft_model(hf.GPT2LMHeadModel.from_pretrained(tmp_path / "base"), peft.LoraConfig(task_type="CAUSAL_LM"))
-        tiny.trainer(tmp_path, model, tiny.causal_rows(), Sentinel(**OFF), faults.DiesOnce(4, "segfault", tmp_path / "struck")).train()
+        model = peft.get_peft_model(
+            hf.GPT2LMHeadModel.from_pretrained(tmp_path / "base"), peft.LoraConfig(task_type="CAUSAL_LM")
+        )
+        tiny.trainer(
+            tmp_path, model, tiny.causal_rows(), Sentinel(**OFF), faults.DiesOnce(4, "segfault", tmp_path / "struck")
+        ).train()
 
     in_child(train)
     assert diagnose(tmp_path).diagnosis.verdict == "not-reproduced"
@@ -99,7 +114,9 @@ def test_a_silent_exit_gives_the_phase_and_step_and_the_next_run_mentions_it(tmp
     diagnosis = diagnose(tmp_path).diagnosis
     assert (diagnosis.rows, diagnosis.phase, diagnosis.step, len(diagnosis.suspects)) == ([], "backward", 1, 4)
     unlucky_run(tmp_path, 1, "exit")()
-    assert f"died at step 1 (backward, SIGKILL or a silent exit). To see why: hf-sentinel diagnose {died}" in caplog.text
+    assert (
+        f"died at step 1 (backward, SIGKILL or a silent exit). To see why: hf-sentinel diagnose {died}" in caplog.text
+    )
 
 
 def test_without_weights_only_another_attempt_can_clear_the_data(tmp_path):
@@ -145,7 +162,9 @@ def test_a_live_run_is_reported_as_such_and_a_terminated_one_blames_nothing(tmp_
     wait_for_step(tmp_path, 3)
     result = cli("diagnose", tmp_path)
     assert (result.exit_code, "still running" in result.stdout) == (0, True)
-    tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(8), Sentinel(**OFF)).train()  # A second job in the same folder.
+    tiny.trainer(
+        tmp_path, tiny.gpt2(), tiny.causal_rows(8), Sentinel(**OFF)
+    ).train()  # A second job in the same folder.
     process.terminate()
     assert finish(process) == -signal.SIGTERM
     assert "from outside" in diagnose(min(tmp_path.glob("_sentinel/attempt-*"))).diagnosis.cause
@@ -153,7 +172,11 @@ def test_a_live_run_is_reported_as_such_and_a_terminated_one_blames_nothing(tmp_
 
 def killed_at_a_random_moment(folder, seed):
     """Whether the record names the rows of the step that the run had reached."""
-    process = start(lambda: tiny.trainer(folder, tiny.gpt2(), tiny.causal_rows(), Sentinel(**OFF, record_bytes=1 << 16), max_steps=10**6).train())
+    process = start(
+        lambda: tiny.trainer(
+            folder, tiny.gpt2(), tiny.causal_rows(), Sentinel(**OFF, record_bytes=1 << 16), max_steps=10**6
+        ).train()
+    )
     wait_for_step(folder, 2)
     time.sleep(random.Random(seed).uniform(0, 0.3))
     process.kill()
@@ -183,19 +206,27 @@ def test_a_damaged_run_folder_gives_what_can_be_read_and_never_a_wrong_row(dead_
         copy = shutil.copytree(dead_run, tmp_path / name)
         (path,) = copy.glob(f"_sentinel/*/rank-0/{name}")
         content = path.read_bytes()
-        path.unlink() if damage == "missing" else path.write_bytes(content[: len(content) // 2] if damage == "halved" else os.urandom(99))
+        path.unlink() if damage == "missing" else path.write_bytes(
+            content[: len(content) // 2] if damage == "halved" else os.urandom(99)
+        )
         if name == "meta.json":
             with pytest.raises(InputError, match="missing or damaged"):
                 diagnose(copy)
         else:
-            assert examine(attempt_at(copy), seconds=60 if name in ("ring.bin", "status.bin") else 0).diagnosis.rows in ([], [30])
+            assert examine(
+                attempt_at(copy), seconds=60 if name in ("ring.bin", "status.bin") else 0
+            ).diagnosis.rows in ([], [30])
 
 
 def test_a_newer_or_foreign_folder_gets_a_clear_message(dead_run, tmp_path, cli):
     copy = shutil.copytree(dead_run, tmp_path / "copy")
     (meta,) = copy.rglob("meta.json")
     meta.write_text(json.dumps({"format": 99}))
-    for folder, cause in ((copy, "newer hf-sentinel"), (tmp_path, "no record of a run"), (tmp_path / "nope", "does not exist")):
+    for folder, cause in (
+        (copy, "newer hf-sentinel"),
+        (tmp_path, "no record of a run"),
+        (tmp_path / "nope", "does not exist"),
+    ):
         result = cli("diagnose", folder)
         assert (result.exit_code, cause in result.stderr, result.stderr.count("\n")) == (2, True, 1)
 

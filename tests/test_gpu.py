@@ -24,7 +24,9 @@ KERNELS = {
     "subscript": lambda table, index: table[index],
     "scatter": lambda table, index: table[:, 0].scatter(0, index, 1.0),
     "nll_loss": lambda table, index: torch.nn.functional.nll_loss(table[:, 0].expand(len(index), -1), index),
-    "nll_loss2d": lambda table, index: torch.nn.functional.nll_loss(table[None, :, :1, None].expand(len(index), -1, 1, 1), index[:, None, None]),
+    "nll_loss2d": lambda table, index: torch.nn.functional.nll_loss(
+        table[None, :, :1, None].expand(len(index), -1, 1, 1), index[:, None, None]
+    ),
     "embedding_bag": lambda table, index: torch.nn.functional.embedding_bag(index[None], table),
 }
 
@@ -35,7 +37,9 @@ class Indexes(faults.Classifier):
         self.kernel = kernel
 
     def forward(self, input_ids, attention_mask=None, labels=None):
-        extra = KERNELS[self.kernel](self.table.weight[: faults.POISON], input_ids.max(1).values.sort(descending=True).values)
+        extra = KERNELS[self.kernel](
+            self.table.weight[: faults.POISON], input_ids.max(1).values.sort(descending=True).values
+        )
         return {"loss": super().forward(input_ids, labels=labels)["loss"] + 0 * extra.sum()}
 
 
@@ -62,7 +66,15 @@ def test_a_healthy_run_with_pinned_memory_is_bit_identical(tmp_path, precision):
     def both():
         outcomes = []
         for callbacks in ([], [Sentinel()]):
-            trainer = tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), *callbacks, full_determinism=True, dataloader_num_workers=1, **GPU | precision)
+            trainer = tiny.trainer(
+                tmp_path,
+                tiny.gpt2(),
+                tiny.causal_rows(),
+                *callbacks,
+                full_determinism=True,
+                dataloader_num_workers=1,
+                **GPU | precision,
+            )
             trainer.train()
             outcomes.append((*tiny.outcome(trainer), torch.cuda.get_rng_state().tolist()))
         assert outcomes[0] == outcomes[1]
@@ -81,7 +93,16 @@ def test_no_synchronisation_is_added_beyond_one_read_of_the_norm(tmp_path, optim
         for callbacks in ([], [Sentinel()]):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), *callbacks, Counts(), optim=optim, logging_steps=100, **GPU).train()
+                tiny.trainer(
+                    tmp_path,
+                    tiny.gpt2(),
+                    tiny.causal_rows(),
+                    *callbacks,
+                    Counts(),
+                    optim=optim,
+                    logging_steps=100,
+                    **GPU,
+                ).train()
             counts.append(sum("synchroniz" in str(warning.message) for warning in caught))
         assert 0 < counts[0] <= counts[1] <= counts[0] + 8 * allowed
 
@@ -113,7 +134,9 @@ def test_what_is_assumed_to_survive_an_assert_does():
 
 def test_doctor_checks_the_device():
     statuses = {check.name: check.status for check in check_machine(0)[0]}
-    assert statuses["gpu-compute"] == "ok" and statuses["gpu-copy"] == ("ok" if torch.cuda.device_count() > 1 else "unchecked")
+    assert statuses["gpu-compute"] == "ok" and statuses["gpu-copy"] == (
+        "ok" if torch.cuda.device_count() > 1 else "unchecked"
+    )
 
 
 SCRIPT = """
@@ -138,6 +161,10 @@ def test_each_way_to_use_two_gpus_stops_on_the_bad_row(tmp_path, launch):
         pytest.importorskip("deepspeed")
     (tmp_path / "train.py").write_text(SCRIPT)
     config = ROOT / f"examples/accelerate/{launch}.yaml"
-    launcher = ["accelerate", "launch", "--config_file", config, "--main_process_port", free_port()] if config.exists() else [sys.executable]
+    launcher = (
+        ["accelerate", "launch", "--config_file", config, "--main_process_port", free_port()]
+        if config.exists()
+        else [sys.executable]
+    )
     run(*launcher, "train.py", launch, cwd=tmp_path)
     assert diagnose(tmp_path / "out").bad_rows() == [30]

@@ -15,8 +15,13 @@ pytestmark = pytest.mark.trainer
 
 def train(folder, model, rows, *, accelerated=False, watched=True, **options):
     torch.manual_seed(0)
-    collator = (hf.DataCollatorForSeq2Seq if isinstance(rows[0]["labels"], list) else hf.DataCollatorWithPadding)(tiny.tokenizer())
-    loader, optimizer = torch.utils.data.DataLoader(rows, 4, shuffle=True, collate_fn=collator), torch.optim.AdamW(model.parameters())
+    collator = (hf.DataCollatorForSeq2Seq if isinstance(rows[0]["labels"], list) else hf.DataCollatorWithPadding)(
+        tiny.tokenizer()
+    )
+    loader, optimizer = (
+        torch.utils.data.DataLoader(rows, 4, shuffle=True, collate_fn=collator),
+        torch.optim.AdamW(model.parameters()),
+    )
     if accelerated:
         model, optimizer, loader = Accelerator(cpu=True).prepare(model, optimizer, loader)
 
@@ -36,12 +41,17 @@ def train(folder, model, rows, *, accelerated=False, watched=True, **options):
 
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_a_healthy_loop_is_bit_identical(tmp_path, accelerated):
-    plain, watched = (train(tmp_path, tiny.t5(), tiny.seq2seq_rows(), accelerated=accelerated, watched=w) for w in (False, True))
+    plain, watched = (
+        train(tmp_path, tiny.t5(), tiny.seq2seq_rows(), accelerated=accelerated, watched=w) for w in (False, True)
+    )
     torch.testing.assert_close(plain, watched, rtol=0, atol=0)
     assert diagnose(tmp_path).status == "finished"
 
 
-@pytest.mark.parametrize(("options", "error"), [({}, SentinelError), ({"preflight": False}, SentinelError), ({"preflight": False, "guard": False}, IndexError)])
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [({}, SentinelError), ({"preflight": False}, SentinelError), ({"preflight": False, "guard": False}, IndexError)],
+)
 def test_a_bad_row_is_named_at_each_moment(tmp_path, options, error):
     with pytest.raises(error):
         train(tmp_path, tiny.t5(), with_bad_id(tiny.seq2seq_rows(), 30), accelerated=True, **options)
@@ -53,14 +63,18 @@ def test_nan_gradients_stop_the_loop_before_the_update(tmp_path):
     faults.poisoned(rows[30])
     with pytest.raises(SentinelError) as caught:
         train(tmp_path, model, rows)
-    assert caught.value.report.bad_rows() == [30] and all(parameter.isfinite().all() for parameter in model.parameters())
+    assert caught.value.report.bad_rows() == [30] and all(
+        parameter.isfinite().all() for parameter in model.parameters()
+    )
 
 
 def test_a_segfault_in_a_loop_over_tuples_is_replayed_through_the_users_loss(tmp_path):
     def loop():
         ids = torch.randint(4, 90, (32, 6))
         ids[19, 2] = faults.POISON
-        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(ids, torch.zeros(32).long()), 4, shuffle=True)
+        loader = torch.utils.data.DataLoader(
+            torch.utils.data.TensorDataset(ids, torch.zeros(32).long()), 4, shuffle=True
+        )
         model, loss = faults.Classifier("segfault"), lambda model, batch: model(batch[0], labels=batch[1])["loss"]
         with watch(model, loader, run_dir=tmp_path, loss=loss) as batches:
             for batch in batches:

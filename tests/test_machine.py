@@ -40,7 +40,9 @@ def test_only_some_xids_mean_bad_hardware_and_an_unreadable_log_is_not_fine(numb
 
 def test_the_copy_test_catches_a_path_that_delivers_zeros():
     def move(tensor, device):
-        moved = torch.zeros_like(tensor) if (getattr(tensor, "place", None), device) == ("gpu1", "gpu0") else tensor.clone()
+        moved = (
+            torch.zeros_like(tensor) if (getattr(tensor, "place", None), device) == ("gpu1", "gpu0") else tensor.clone()
+        )
         moved.place = device
         return moved
 
@@ -62,7 +64,9 @@ def test_the_hint_about_assertions_does_not_make_an_error_an_assert():
     assert Failure.of(RuntimeError(UNRELATED)).kind == "other"
 
 
-@pytest.mark.parametrize(("name", "gpus_here", "status"), [("two_cpus", 0, "ok"), ("ddp", 2, "ok"), ("fsdp", 2, "ok"), ("ddp", 1, "problem")])
+@pytest.mark.parametrize(
+    ("name", "gpus_here", "status"), [("two_cpus", 0, "ok"), ("ddp", 2, "ok"), ("fsdp", 2, "ok"), ("ddp", 1, "problem")]
+)
 def test_the_shipped_configs_are_held_against_the_machine(name, gpus_here, status):
     config = launch_config.read_config(ROOT / f"examples/accelerate/{name}.yaml")
     assert [check.status for check in launch_config.check_config(config, gpus_here)] == [status]
@@ -73,4 +77,6 @@ def test_doctor_reports_a_mistyped_config_and_never_calls_a_missing_gpu_fine(tmp
     result = cli("doctor", "--config_file", tmp_path / "config.yaml", "--seconds", 0, "--format", "json")
     checks = {check["name"]: check for check in json.loads(result.stdout)["machine"]}
     assert result.exit_code == 1 and "Did you mean 'num_processes'" in checks["launch-config"]["detail"]
-    assert checks["self-test"]["status"] == "ok" and (checks["gpu-copy"]["status"] == "unchecked" or torch.cuda.device_count() > 1)
+    assert checks["self-test"]["status"] == "ok" and (
+        checks["gpu-copy"]["status"] == "unchecked" or torch.cuda.device_count() > 1
+    )

@@ -80,7 +80,7 @@ def transform(folder, plant, callbacks):
         {"raw": [[token + 500 for token in row["input_ids"]] for row in planted(tiny.causal_rows(), plant)]}
     )
     dataset = stored.with_transform(
-        lambda some: dict.fromkeys(("input_ids", "labels"), [[t - 500 for t in row] for row in some["raw"]])
+        lambda some: {name: [[t - 500 for t in row] for row in some["raw"]] for name in ("input_ids", "labels")}
     )
     return tiny.trainer(folder, tiny.gpt2(), dataset, *callbacks, remove_unused_columns=False)
 

@@ -39,11 +39,17 @@ def reference(row):
     if not ids:
         return {"empty-row"}
     bad_id = [not 0 <= token < VOCAB for token in ids]
-    copied = [bad and token == label for bad, token, label in zip(bad_id, ids, labels)] if len(ids) == len(labels) else [False] * len(labels)
+    copied = (
+        [bad and token == label for bad, token, label in zip(bad_id, ids, labels)]
+        if len(ids) == len(labels)
+        else [False] * len(labels)
+    )
     binary = set(mask) <= {0, 1}
     broken = {
         "token-out-of-vocab": any(bad_id),
-        "label-out-of-range": any(not 0 <= label < VOCAB and label != -100 and not copy for label, copy in zip(labels, copied)),
+        "label-out-of-range": any(
+            not 0 <= label < VOCAB and label != -100 and not copy for label, copy in zip(labels, copied)
+        ),
         "sequence-too-long": len(ids) > LIMIT,
         "length-mismatch": len(mask) != len(ids) or len(labels) != len(ids),
         "mask-not-binary": not binary,
@@ -52,17 +58,27 @@ def reference(row):
     }
     padded_label = any(not seen and label != -100 for seen, label in zip(mask, labels))
     explained = any(broken[rule] for rule in broken if rule not in ("sequence-too-long", "mask-not-binary"))
-    return {rule for rule, is_broken in broken.items() if is_broken} | ({"padding-in-labels"} if padded_label and not explained else set())
+    return {rule for rule, is_broken in broken.items() if is_broken} | (
+        {"padding-in-labels"} if padded_label and not explained else set()
+    )
 
 
-@given(st.lists(rows(), min_size=2, max_size=20), st.integers(1, 7), st.integers(0, 1), st.sampled_from([pa.list_, pa.large_list]), st.sampled_from([pa.int8(), pa.int32(), pa.int64()]))
+@given(
+    st.lists(rows(), min_size=2, max_size=20),
+    st.integers(1, 7),
+    st.integers(0, 1),
+    st.sampled_from([pa.list_, pa.large_list]),
+    st.sampled_from([pa.int8(), pa.int32(), pa.int64()]),
+)
 def test_the_rules_equal_the_reference_under_any_chunking_slicing_and_nulls(some, chunk, start, kind, width):
     table = pa.Table.from_pylist(some, pa.schema([(name, kind(width)) for name in some[0]]))
     table = pa.Table.from_batches(table.to_batches(chunk)).slice(start)
     ignored = ["no-supervised-token", "mixed-padding-sides"]
     for dataset in (table, some[start:]):
         found = [set() for _ in some[start:]]
-        for finding in preflight(dataset, task="causal-lm", vocab_size=VOCAB, max_length=LIMIT, ignore=ignored).findings:
+        for finding in preflight(
+            dataset, task="causal-lm", vocab_size=VOCAB, max_length=LIMIT, ignore=ignored
+        ).findings:
             for row in finding.rows:
                 found[row].add(finding.rule)
         assert found == [reference(row) for row in some[start:]]
@@ -72,7 +88,9 @@ def controls(size):
     return [list(range(1000 * group, 1000 * group + size)) for group in (1, 2, 3)]
 
 
-planted = st.integers(1, 40).flatmap(lambda size: st.tuples(st.just(size), st.sets(st.integers(0, size - 1), min_size=1, max_size=4)))
+planted = st.integers(1, 40).flatmap(
+    lambda size: st.tuples(st.just(size), st.sets(st.integers(0, size - 1), min_size=1, max_size=4))
+)
 
 
 @given(planted)
@@ -97,7 +115,9 @@ def test_one_culprit_stays_within_the_probe_bound():
 def test_a_flaky_oracle_convicts_no_item(size, seed, rate):
     rng = random.Random(seed)
     try:
-        found = convict(range(size), controls(size), Oracle(lambda _: "boom" if rng.random() < rate else None), repeats=6)
+        found = convict(
+            range(size), controls(size), Oracle(lambda _: "boom" if rng.random() < rate else None), repeats=6
+        )
     except Flaky:
         return
     assert found.items == []
@@ -119,5 +139,23 @@ def test_the_ring_keeps_the_newest_frames_and_never_invents_one(tmp_path_factory
 
 
 def test_secrets_are_left_out_of_a_recorded_command():
-    command = ["train.py", "--hub_token", "abc", "--api-key=abc", "https://me:abc@host/x", "hf_" + "a" * 30, "--eos_token", "</s>"]
-    assert redacted(command) == ["train.py", "--hub_token", "<redacted>", "--api-key=<redacted>", "https://<redacted>@host/x", "<redacted>", "--eos_token", "</s>"]
+    command = [
+        "train.py",
+        "--hub_token",
+        "abc",
+        "--api-key=abc",
+        "https://me:abc@host/x",
+        "hf_" + "a" * 30,
+        "--eos_token",
+        "</s>",
+    ]
+    assert redacted(command) == [
+        "train.py",
+        "--hub_token",
+        "<redacted>",
+        "--api-key=<redacted>",
+        "https://<redacted>@host/x",
+        "<redacted>",
+        "--eos_token",
+        "</s>",
+    ]

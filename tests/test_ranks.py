@@ -48,7 +48,17 @@ def test_a_healthy_run_is_bit_identical(tmp_path, as_stream):
         for callbacks in ([], [Sentinel()]):
             rows = fixed_width(tiny.causal_rows(45))
             extra = {"eval_dataset": Dataset.from_list(rows[:9])}
-            trainer = tiny.trainer(tmp_path, tiny.gpt2(), stream_of(rows) if as_stream else rows, *callbacks, extra=extra, max_steps=8, eval_strategy="steps", eval_steps=4, **DDP)
+            trainer = tiny.trainer(
+                tmp_path,
+                tiny.gpt2(),
+                stream_of(rows) if as_stream else rows,
+                *callbacks,
+                extra=extra,
+                max_steps=8,
+                eval_strategy="steps",
+                eval_steps=4,
+                **DDP,
+            )
             trainer.train()
             outcomes.append(tiny.outcome(trainer))
         return outcomes[0] == outcomes[1]
@@ -70,12 +80,24 @@ def test_a_bad_batch_on_one_rank_stops_all_with_one_checkpoint(tmp_path, dispatc
     def run():
         rows = with_bad_id(fixed_width(tiny.causal_rows()), 21)
         sampler = {} if dispatched else {"trainer_class": tiny.InOrder}
-        return stop_of(tiny.trainer(tmp_path, tiny.gpt2(), stream_of(rows) if dispatched else rows, Sentinel(preflight=False), max_steps=6, **DDP | sampler))
+        return stop_of(
+            tiny.trainer(
+                tmp_path,
+                tiny.gpt2(),
+                stream_of(rows) if dispatched else rows,
+                Sentinel(preflight=False),
+                max_steps=6,
+                **DDP | sampler,
+            )
+        )
 
     for report, steps in results(tmp_path, run):
         assert (report.diagnosis.rows, report.diagnosis.rank, report.diagnosis.step, steps) == ([21], 1, 3, 2)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
-    assert {path.name for path in (tmp_path / "checkpoint-2").glob("rng_state*")} == {"rng_state_0.pth", "rng_state_1.pth"}
+    assert {path.name for path in (tmp_path / "checkpoint-2").glob("rng_state*")} == {
+        "rng_state_0.pth",
+        "rng_state_1.pth",
+    }
     assert json.loads((tmp_path / "_sentinel/report.json").read_text())["diagnosis"]["rank"] == 1
 
 
@@ -92,7 +114,9 @@ def test_skipping_on_one_rank_gives_the_update_of_the_other_rows(tmp_path, size,
         trainer.train()
         return trainer.model.state_dict()
 
-    expected = tiny.trainer(tmp_path / "one", tiny.gpt2(**NO_DROPOUT), rows[:-1], per_device_train_batch_size=8, **ONE_SGD_STEP)
+    expected = tiny.trainer(
+        tmp_path / "one", tiny.gpt2(**NO_DROPOUT), rows[:-1], per_device_train_batch_size=8, **ONE_SGD_STEP
+    )
     expected.train()
     for weights in results(tmp_path, run):
         torch.testing.assert_close(weights, expected.model.state_dict())
@@ -103,7 +127,16 @@ def test_nan_gradients_from_one_rank_are_traced_to_its_row(tmp_path):
     def run():
         rows = tiny.class_rows()
         faults.poisoned(rows[21])
-        return stop_of(tiny.trainer(tmp_path, faults.Classifier("nan"), rows, Sentinel(**{"preflight": False, "guard": False}), trainer_class=tiny.InOrder, **DDP))[0]
+        return stop_of(
+            tiny.trainer(
+                tmp_path,
+                faults.Classifier("nan"),
+                rows,
+                Sentinel(preflight=False, guard=False),
+                trainer_class=tiny.InOrder,
+                **DDP,
+            )
+        )[0]
 
     assert [(report.diagnosis.rows, report.diagnosis.rank) for report in results(tmp_path, run)] == [([21], 1)] * 2
 
@@ -113,7 +146,14 @@ def test_the_rank_that_failed_first_is_told_from_the_one_that_noticed(tmp_path, 
     def run():
         rows = tiny.class_rows()
         faults.poisoned(rows[21])
-        tiny.trainer(tmp_path, faults.Classifier(way), rows, Sentinel(preflight=False, guard=False), trainer_class=tiny.InOrder, **DDP).train()
+        tiny.trainer(
+            tmp_path,
+            faults.Classifier(way),
+            rows,
+            Sentinel(preflight=False, guard=False),
+            trainer_class=tiny.InOrder,
+            **DDP,
+        ).train()
 
     assert on_two_ranks(run)[1] == (-signal.SIGSEGV if way == "segfault" else 1)
     diagnosis = diagnose(tmp_path).diagnosis

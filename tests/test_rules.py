@@ -132,7 +132,12 @@ LIMITS = [
     ("gpt2", "label-out-of-range", causal(labels=at(-100)), causal(labels=at(-1))),
     ("gpt2", "label-out-of-range", causal(labels=at(V, 0)), causal(labels=at(V, 1))),
     ("gpt2", "sequence-too-long", causal(P), causal(P + 1)),
-    ("gpt2", "sequence-too-long", causal(2 * P, position_ids=[*range(P)] * 2), causal(2 * P, position_ids=[*range(2 * P)])),
+    (
+        "gpt2",
+        "sequence-too-long",
+        causal(2 * P, position_ids=[*range(P)] * 2),
+        causal(2 * P, position_ids=[*range(2 * P)]),
+    ),
     ("gpt2", "length-mismatch", causal(), causal(labels=at(5, length=5))),
     ("gpt2", "empty-row", causal(2), {"input_ids": [], "labels": []}),
     ("llama", "token-out-of-vocab", causal(20 * P), causal(input_ids=at(-100))),
@@ -150,7 +155,12 @@ LIMITS = [
     ("masked", "label-out-of-range", causal(labels=[-100] * 6), causal(labels=at(V, 0))),
     ("choice", "label-out-of-range", {"input_ids": [at(5)] * 4, "labels": 3}, {"input_ids": [at(5)] * 4, "labels": 4}),
     ("roberta", "sequence-too-long", text(P - 2, labels=0), text(P - 1, labels=0)),
-    ("roberta", "sequence-too-long", {"input_ids": [5] * (P - 2) + [1, 1], "labels": 0}, {"input_ids": [5] * (P - 1) + [1], "labels": 0}),
+    (
+        "roberta",
+        "sequence-too-long",
+        {"input_ids": [5] * (P - 2) + [1, 1], "labels": 0},
+        {"input_ids": [5] * (P - 1) + [1], "labels": 0},
+    ),
     ("roberta", "index-out-of-range", text(labels=0, token_type_ids=[0] * 6), text(labels=0, token_type_ids=[1] * 6)),
     ("layout", "index-out-of-range", boxes([0, 0, 1023, 1023]), boxes([0, 0, 1024, 1023])),
     ("layout", "box-inverted", boxes([5, 5, 5, 5]), boxes([5, 5, 4, 5])),
@@ -164,14 +174,19 @@ LIMITS = [
     ("whisper", "feature-shape-mismatch", speech(), speech(bins=9)),
     ("ctc", "label-out-of-range", audio(labels=[V - 1]), audio(labels=[V])),
     ("ctc", "ctc-target-too-long", audio(labels=[5] * 15), audio(labels=[5] * 15 + [6])),
-    ("vit", "feature-shape-mismatch", {"pixel_values": image(), "labels": 0}, {"pixel_values": image(channels=1), "labels": 0}),
+    (
+        "vit",
+        "feature-shape-mismatch",
+        {"pixel_values": image(), "labels": 0},
+        {"pixel_values": image(channels=1), "labels": 0},
+    ),
     ("segformer", "label-out-of-range", mask(255), mask(CLASSES)),
     ("segformer", "label-out-of-range", mask(CLASSES - 1), mask(-100)),
     ("llava", "image-token-mismatch", with_image(4), with_image(3)),
     ("own", "index-out-of-range", basket(customer=49), basket(customer=50)),
     ("own", "index-out-of-range", basket(basket=[69] * 9, last=8), basket(basket=[1, 70])),
     ("own", "label-out-of-range", basket(labels=-1), basket(labels=-100)),
-]  # fmt: skip
+]
 
 
 def accepts(model, row):

@@ -25,17 +25,19 @@ def skipped(folder):
 @pytest.mark.parametrize(("size", "accumulation"), [(4, 2), (1, 8)])
 def test_the_update_equals_that_of_the_other_rows_alone(tmp_path, preflight, size, accumulation):
     rows = tiny.causal_rows(8)
-    expected = tiny.trainer(
-        tmp_path, tiny.gpt2(**NO_DROPOUT), rows[:5] + rows[6:], per_device_train_batch_size=7, **ONE_SGD_STEP
-    )
+    expected = tiny.trainer(tmp_path, tiny.llama(), rows[:5] + rows[6:], per_device_train_batch_size=7, **ONE_SGD_STEP)
     expected.train()
     trainer = tiny.trainer(
-        tmp_path, tiny.gpt2(**NO_DROPOUT), with_bad_id(rows, 5), Sentinel(on_bad_row="skip", preflight=preflight),
-        per_device_train_batch_size=size, gradient_accumulation_steps=accumulation, **ONE_SGD_STEP,
-    )  # fmt: skip
+        tmp_path,
+        tiny.llama(),
+        with_bad_id(rows, 5),
+        Sentinel(on_bad_row="skip", preflight=preflight),
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=accumulation,
+        **ONE_SGD_STEP,
+    )
     trainer.train()
-    if hf.__version__ >= "5" or size > 1:  # Before 5.0 the count includes each row's first label.
-        torch.testing.assert_close(trainer.model.state_dict(), expected.model.state_dict())
+    torch.testing.assert_close(trainer.model.state_dict(), expected.model.state_dict())
     assert skipped(tmp_path) == [5]
     assert trainer.state.log_history[0]["sentinel/skipped_rows"] == 1
 
@@ -44,9 +46,14 @@ def test_a_classifier_at_batch_size_one_gives_the_stand_in_no_weight(tmp_path):
     rows = tiny.class_rows(4)
     rows[0]["labels"] = tiny.CLASSES
     trainer = tiny.trainer(
-        tmp_path, tiny.bert(), stream_of(rows[1:2] + rows[:1]), Sentinel(on_bad_row="skip"),
-        collator=hf.DataCollatorWithPadding(tiny.tokenizer()), per_device_train_batch_size=1, max_steps=2,
-    )  # fmt: skip
+        tmp_path,
+        tiny.bert(),
+        stream_of(rows[1:2] + rows[:1]),
+        Sentinel(on_bad_row="skip"),
+        collator=hf.DataCollatorWithPadding(tiny.tokenizer()),
+        per_device_train_batch_size=1,
+        max_steps=2,
+    )
     trainer.train()
     first, second = trainer.state.log_history[:2]
     assert first["grad_norm"] > 0 and (second["loss"], second["grad_norm"]) == (0, 0)
@@ -119,3 +126,10 @@ def test_a_step_with_non_finite_gradients_is_dropped_and_logged(tmp_path):
     trainer = tiny.trainer(tmp_path, faults.Classifier("nan"), rows, Sentinel(on_bad_row="skip"))
     trainer.train()
     assert 9 in skipped(tmp_path) and all(parameter.isfinite().all() for parameter in trainer.model.parameters())
+
+
+def test_resuming_on_a_shortened_dataset_gets_a_warning(tmp_path, caplog):
+    rows = with_bad_id(tiny.causal_rows(), 30)
+    stopped(tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel(preflight=False)))
+    tiny.trainer(tmp_path, tiny.gpt2(), rows[:30] + rows[31:], Sentinel()).train(True)
+    assert "had 48 rows at this checkpoint and has 47 now" in caplog.text

@@ -339,7 +339,6 @@ def test_raw_text_is_tokenized_alike(name):
     assert [piece.record(index)["input_ids"] for piece, index in places] == [[1], [2, 3], [4], None]
 
 
-@pytest.mark.xfail(reason="from_json checks the types of a split's numbers, but not their range")
 @pytest.mark.parametrize("damage", [{"histogram": [1, -99, 2]}, {"bin_width": 0}, {"histogram": [10**400, 1]}])
 def test_a_report_with_impossible_numbers_is_damaged(damage):
     report = check(ROWS).to_dict()

@@ -59,7 +59,9 @@ def test_a_terminal_stays_a_terminal():
     os.close(parent), os.close(child)
 
 
-@pytest.mark.parametrize(("shell", "told"), [("kill -SEGV $$", "SIGSEGV"), ("exit 137", "SIGKILL"), ("exit 3", "exit code 3")])
+@pytest.mark.parametrize(
+    ("shell", "told"), [("kill -SEGV $$", "SIGSEGV"), ("exit 137", "SIGKILL"), ("exit 3", "exit code 3")]
+)
 def test_the_exit_is_decoded(shell, told):
     result = supervised("--", "sh", "-c", shell)
     assert result.returncode == 1 and told in result.stdout
@@ -69,7 +71,9 @@ def test_windows_status_codes_are_decoded_signed_or_not():
     assert describe_exit(3221225477) == describe_exit(-1073741819) == "Windows status 0xC0000005 (access violation)"
 
 
-@pytest.mark.parametrize(("form", "meaning"), [("linux", "embedding lookup"), ("windows", "a label"), ("triton", "< 32000")])
+@pytest.mark.parametrize(
+    ("form", "meaning"), [("linux", "embedding lookup"), ("windows", "a label"), ("triton", "< 32000")]
+)
 def test_assert_lines_are_read_behind_a_progress_bar_and_across_reads(form, meaning):
     clues, text = Clues(), (" 12%|#  | 3/25 [00:01]" + LINES[form] * 900).encode()
     for start in range(0, len(text), 1000):
@@ -106,7 +110,10 @@ def test_repeats_are_counted_by_signature(tmp_path):
 
 def test_a_silent_program_is_ended_and_a_talking_one_is_not():
     assert "no output for 1 s" in supervised("--hang-timeout", 1, "--", "sleep", 60).stdout
-    assert supervised("--hang-timeout", 2, "--", "sh", "-c", "for i in 1 2 3 4 5 6; do echo; sleep 0.5; done").returncode == 0
+    assert (
+        supervised("--hang-timeout", 2, "--", "sh", "-c", "for i in 1 2 3 4 5 6; do echo; sleep 0.5; done").returncode
+        == 0
+    )
 
 
 def test_an_unedited_script_is_checked_without_training(tmp_path, script):
@@ -120,7 +127,10 @@ def test_two_ranks_survive_a_row_that_segfaults_and_a_kill(tmp_path, script):
     result = supervised("--restarts", 3, "--", *two_ranks(), script, "segfault", "kill", cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     assert "after a process died of SIGSEGV" in result.stderr and "finished without train[21]\n" in result.stderr
-    assert [line.rsplit("/")[-1] for line in result.stderr.splitlines() if "resuming from" in line][::2] == ["checkpoint-2", "checkpoint-4"]
+    assert [line.rsplit("/")[-1] for line in result.stderr.splitlines() if "resuming from" in line][::2] == [
+        "checkpoint-2",
+        "checkpoint-4",
+    ]
     assert (tmp_path / "out/checkpoint-6").exists()
 
 
@@ -133,7 +143,9 @@ def test_a_hang_names_the_rank_that_fell_behind(tmp_path, script):
 
 def test_rerun_settles_what_a_replay_cannot_and_leaves_the_outputs_alone(tmp_path, script):
     environment = {"HF_SENTINEL_PREFLIGHT": "0", "HF_SENTINEL_GUARD": "0", "HF_SENTINEL_RECORD": "ids"}
-    assert "inconclusive" in supervised("--", "python", script, "none", "segfault", cwd=tmp_path, env=environment).stdout
+    assert (
+        "inconclusive" in supervised("--", "python", script, "none", "segfault", cwd=tmp_path, env=environment).stdout
+    )
     result = run(*SENTINEL, "diagnose", tmp_path / "out", "--rerun", "--format", "json", env=environment)
     assert json.loads(result.stdout)["diagnosis"]["verdict"] == "not-reproduced"
     assert not (tmp_path / "pushed").exists() and not (tmp_path / "out/checkpoint-6").exists()
@@ -145,6 +157,8 @@ def test_a_bad_set_up_is_never_retried(monkeypatch):
 
     for verdict, starts in (("bad-setup", 1), ("not-reproduced", 3)):
         shown = []
-        monkeypatch.setattr(restarts, "report_on", lambda _, verdict=verdict: Report(diagnosis=Diagnosis(verdict=verdict, cause="")))
+        monkeypatch.setattr(
+            restarts, "report_on", lambda _, verdict=verdict: Report(diagnosis=Diagnosis(verdict=verdict, cause=""))
+        )
         assert not restarts.supervise(["false"], restarts=2, hang_timeout=None, show=shown.append)
         assert len(shown) == starts

@@ -1,5 +1,6 @@
 """The `hf-sentinel` command. Each subcommand imports what it needs when it runs, so that starting is quick."""
 
+import gc
 import os
 import sys
 from typing import Any
@@ -59,3 +60,12 @@ for _module in (
     rules_command,
 ):
     main.add_command(_module.command)
+
+
+def program() -> None:
+    """The process's entry point. Collecting garbage at start and exit would cost a tenth of a short scan."""
+    gc.set_threshold(200_000)
+    try:
+        main(prog_name="hf-sentinel")
+    finally:
+        gc.freeze()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hf_sentinel.report import Report
     from hf_sentinel.scan.inspection import Inspection
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 F = TypeVar("F", bound=Callable[..., Any])
 
 format_option = click.option(
@@ -82,6 +83,17 @@ def _start_numpy_quickly() -> None:
         import numpy  # noqa: F401
 
         del os.environ["OPENBLAS_NUM_THREADS"]
+        if sys.platform == "linux":
+            _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large temporary back to the kernel, and the next piece then faults it in again."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def terminal() -> dict[str, Any]:

@@ -143,6 +143,8 @@ class Inquest:
         diagnosis.rows, diagnosis.split, diagnosis.step, diagnosis.epoch = rows, batch.split, batch.step, batch.epoch
         finding = next((finding for finding in self._findings if finding.examples), None)
         if finding:
+            if finding.rule != "step-fails" and len(self._findings) == 1:
+                diagnosis.cause = diagnosis.cause or finding.message
             example = finding.examples[0]
             diagnosis.column, diagnosis.position = finding.column, example.position
             row = dict(zip(batch.ids or (), recorded_rows(batch))).get(example.row)  # type: ignore[arg-type]

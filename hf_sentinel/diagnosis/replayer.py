@@ -142,7 +142,7 @@ class Replayer:
             collate,
             split=recorded.split,
             training=recorded.split == "train",
-            noun="convicted rows",
+            noun="",
         )
         return [finding for finding in traced.findings if finding.rule != "collator-fails"]
 

@@ -18,9 +18,8 @@ from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.subject import Subject, as_tensors
 from hf_sentinel.recording import formats
 from hf_sentinel.recording.anchors import fingerprints, weights_of
-from hf_sentinel.recording.codec import decode
+from hf_sentinel.recording.randomness import restore_rng
 from hf_sentinel.recording.record import Record
-from hf_sentinel.recording.recorder import restore_rng
 
 _MARK = 0.123046875
 """Written into each weight before a load, to see which ones the load leaves alone. Exact in every float type."""
@@ -137,7 +136,7 @@ class Weights:
 
     def seed(self, step: int) -> None:
         if window := self._record.windows.get(step):
-            restore_rng(decode(window.rng, tensors=True), self._subject.device)
+            restore_rng(window.rng, self._subject.device)
         else:
             torch.manual_seed(0)
 

@@ -215,18 +215,19 @@ class Attempt:
         if batch is None:
             return None, False
         self._encoder.exact = True
-        size = sum([getattr(value, "nbytes", 0) for value in batch.values()]) if isinstance(batch, Mapping) else 0
+        size = 0
+        if isinstance(batch, Mapping):
+            batch = dict(getattr(batch, "data", batch))  # A BatchEncoding looks each key up in Python.
+            size = sum([getattr(value, "nbytes", 0) for value in batch.values()])
         content = self._encoder.encode(lightened(batch) if size > budget else batch)
         return (content, self._encoder.exact) if len(content) <= budget else (None, False)
 
     def record_step(
-        self, envelopes: Sequence[Envelope], rng: Any, rates: list[float], previous_norm: float | None
+        self, envelopes: Sequence[Envelope], rng: bytes, rates: list[float], previous_norm: float | None
     ) -> list[int]:
         batches = [self.recorded(envelope, "train") for envelope in envelopes]
         numbers = [batch.number for batch in batches]
-        self.recorder.window(
-            Window(self.recorder.step, numbers, self._encoder.encode(rng), rates, previous_norm), batches
-        )
+        self.recorder.window(Window(self.recorder.step, numbers, rng, rates, previous_norm), batches)
         return numbers
 
     def settle(self, envelopes: Sequence[Envelope], tap: Tap, *, also: bool = False) -> bool:

@@ -96,6 +96,7 @@ class Sentinel(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._run:
             self._run.stop_if_frozen()
+            self._run.attempt.recorder.mark("between steps")
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._run:

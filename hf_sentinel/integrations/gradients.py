@@ -15,7 +15,7 @@ class Boundary:
 
     step: int
     epoch: float | None
-    rng: Any
+    rng: bytes
     last_batch: int = 0
     statistics: list[torch.Tensor] | None = None
     scheduler: Any = None

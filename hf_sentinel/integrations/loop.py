@@ -18,7 +18,7 @@ from hf_sentinel.integrations.tap import is_prepared
 from hf_sentinel.messages import survived
 from hf_sentinel.probe.capsule import unwrapped
 from hf_sentinel.recording.folder import NAME
-from hf_sentinel.recording.recorder import rng_state
+from hf_sentinel.recording.randomness import RandomState
 from hf_sentinel.scan.feed import Collator, Feed
 from hf_sentinel.scan.inspection import Inspection
 from hf_sentinel.scan.sources.objects import split_of
@@ -81,7 +81,7 @@ class _WatchedLoader:
         self._device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         self._patches, self._hook = Patches(), None
         self._tap = self.attempt.tap(loader, "train", self._patches)
-        self._steps = 0
+        self._steps, self._random = 0, RandomState(self._device)
 
     def start(self, optimizer: Any) -> None:
         attempt = self.attempt
@@ -128,9 +128,7 @@ class _WatchedLoader:
             self._steps = recorder.step = self._steps + 1
             envelopes = tap.take(1)
             with survived("this step was not recorded"):
-                recorder.batch_number = max(
-                    attempt.record_step(envelopes, rng_state(self._device), [], None), default=0
-                )
+                recorder.batch_number = max(attempt.record_step(envelopes, self._random.take(), [], None), default=0)
             attempt.settle(envelopes, tap)
             # The user computes the loss, so a stand-in batch cannot be given no weight. One process omits it.
             if envelopes and envelopes[0].weightless:

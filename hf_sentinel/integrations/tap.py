@@ -168,6 +168,7 @@ class Tap:
         self._twin = _twin_of(loader, budget)
         self.pending: deque[Envelope] = deque()
         self.streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
+        self.announces_fetches = self._twin is not loader and not self.streamed and not loader.num_workers
         self.split, self.epoch = "train", 0
         self.passed_over = 0
         """Batches that a resumed stream reads and throws away."""

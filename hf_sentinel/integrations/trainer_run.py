@@ -20,7 +20,7 @@ from hf_sentinel.integrations.tap import Envelope, Tap, is_prepared
 from hf_sentinel.messages import survived
 from hf_sentinel.recording.anchors import Snapshots
 from hf_sentinel.recording.folder import NAME
-from hf_sentinel.recording.recorder import restore_rng, rng_state
+from hf_sentinel.recording.randomness import RandomState, restore_rng
 from hf_sentinel.report import Finding
 from hf_sentinel.scan.pipeline import Pipeline
 
@@ -73,6 +73,7 @@ class TrainerRun:
         self._window: list[Envelope] = []
         self._waiting: deque[tuple[int, bool]] = deque()
         self._weightless = False
+        self._random = RandomState(trainer.args.device)
 
     def start(self) -> None:
         trainer, args = self.trainer, self.trainer.args
@@ -93,6 +94,8 @@ class TrainerRun:
             resumed_from=self._resumed_from and os.path.abspath(self._resumed_from),
             identity=xxhash.xxh3_64_hexdigest(repr(settings).encode()),
         )
+        if self._resumed_from:
+            self.attempt.endings.mention_changed_length(self._resumed_from, self.attempt.rows)
         around = self.patches.around
         around(trainer, "evaluation_loop", self._evaluation_loop)
         if not self._training:
@@ -132,20 +135,21 @@ class TrainerRun:
         return tap, iter(tap)
 
     def _get_batch_samples(self, original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, recorder, device = self.trainer, self._recorder, self.trainer.args.device
+        trainer, recorder = self.trainer, self._recorder
         recorder.step, recorder.split = trainer.state.global_step + 1, "train"
-        recorder.mark("data")
+        if iterator is not self._iterator or not self._taps[-1].announces_fetches:
+            recorder.mark("data")
         before_fetch = None
         if iterator is not self._iterator:
             # A run resumed at an epoch's start loads the random state before the fetch; elsewhere, after it.
-            before_fetch, self._iterator = rng_state(device), iterator
+            before_fetch, self._iterator = self._random.take(), iterator
             tap, self._source = self._tap_of(iterator)
             tap.epoch = int(trainer.state.epoch or 0)
             self._taps = [*(other for other in self._taps if other is not tap), tap]
         tap = self._taps[-1]
         batches, items = original(self._source, *args, **kwargs)
         self._window = envelopes = tap.take(len(batches))
-        rng = rng_state(device)
+        rng = self._random.take()
         self._boundary = Boundary(step=recorder.step, epoch=trainer.state.epoch, rng=before_fetch or rng)
         self._waiting.clear()
         with survived("this step was not recorded"):
@@ -234,7 +238,8 @@ class TrainerRun:
         self.attempt.endings.stop_on_gradients(self._save_checkpoint())
 
     def after_update(self, control: Any) -> None:
-        self._recorder.mark("between steps")
+        if control.should_save or control.should_evaluate or control.should_log:
+            self._recorder.mark("between steps")  # Otherwise the next step's mark follows at once.
         if control.should_save or control.should_evaluate or control.should_training_stop:
             self.stop_if_frozen()  # Trainer is about to wait for the device anyway.
         if self._config.snapshot_steps and self._recorder.working:

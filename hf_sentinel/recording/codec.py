@@ -10,6 +10,7 @@ import numpy as np
 from hf_sentinel.ragged import as_numpy
 
 _ARRAY, _IMAGE, _OPAQUE = 1, 2, 3
+_encode = msgspec.msgpack.Encoder().encode
 _HEAVY_VALUES = 4096
 _MOST_ZEROS = 1 << 30
 
@@ -46,7 +47,8 @@ class Encoder:
             array = as_numpy(value)
             if array.dtype.kind not in "biuf":
                 return array.tolist()
-            return _array_ext(_origin(value), array.dtype.str, array.shape, array.tobytes())
+            raw = array.data if array.flags.c_contiguous else array.tobytes()
+            return msgspec.msgpack.Ext(_ARRAY, _encode((_origin(value), array.dtype.str, array.shape, raw)))
         if isinstance(value, Mapping):
             return dict(value)
         if isinstance(value, np.generic):
@@ -56,16 +58,12 @@ class Encoder:
             return msgspec.msgpack.Ext(_IMAGE, msgspec.msgpack.encode((value.mode, value.size, value.tobytes())))
         self.exact = False
         if isinstance(value, _Outline):
-            return _array_ext(value.origin, value.dtype, value.shape, None)
+            return msgspec.msgpack.Ext(_ARRAY, _encode((value.origin, value.dtype, value.shape, None)))
         return msgspec.msgpack.Ext(_OPAQUE, type(value).__name__.encode())
 
 
 def _origin(value: Any) -> str:
     return "numpy" if isinstance(value, np.ndarray) else str(value.dtype)
-
-
-def _array_ext(*parts: Any) -> msgspec.msgpack.Ext:
-    return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(parts))
 
 
 def _list_shape(value: Any) -> tuple[int, ...]:

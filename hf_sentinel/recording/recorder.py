@@ -2,7 +2,6 @@
 
 import functools
 import os
-import random
 import shutil
 import socket
 import sys
@@ -12,7 +11,6 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import msgspec
-import numpy as np
 import psutil
 import xxhash
 
@@ -172,20 +170,3 @@ class Recorder:
         if self._stacks:
             self._stacks.close()
             self._stacks = None
-
-
-def rng_state(device: Any) -> tuple[Any, ...]:
-    """Reading a CUDA generator does not wait for the device."""
-    torch = sys.modules["torch"]
-    on_device = torch.cuda.get_rng_state(device) if getattr(device, "type", None) == "cuda" else None
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device
-
-
-def restore_rng(state: Sequence[Any], device: Any) -> None:
-    torch = sys.modules["torch"]
-    python, numpy, host, on_device = state
-    random.setstate((python[0], tuple(python[1]), python[2]))
-    np.random.set_state(tuple(numpy))
-    torch.set_rng_state(host)
-    if on_device is not None and getattr(device, "type", None) == "cuda":
-        torch.cuda.set_rng_state(on_device, device)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -15,6 +15,7 @@ MAX_LISTED_ROWS = 1000
 _QUOTED = re.compile(r"(?<!\w)b?'(?:[^'\\]|\\.)*(?:'|$)")
 """A string as Python's exceptions quote it. Our own wording puts names in double quotes."""
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Severity = Literal["error", "warning"]
 Verdict = Literal[
     "bad-sample", "bad-combination", "bad-update", "bad-setup", "out-of-memory", "not-reproduced", "inconclusive"
@@ -69,10 +70,10 @@ class SplitSummary:
     checked: int
     column: str | None = None
     """The column whose lengths are summarised."""
-    bin_width: int = 1
-    histogram: list[int] = field(default_factory=list)
+    bin_width: Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)] = 1
+    histogram: list[Count] = field(default_factory=list)
     longest: int = 0
-    limit: int | None = None
+    limit: Count | None = None
     padding: float | None = None
     supervised: float | None = None
 

@@ -29,7 +29,7 @@ class EosNeverTarget(Rule):
         assert contract.tokens.eos is not None
         labels = chunk[column]
         # One target anywhere clears the split, so rows need not be told apart.
-        found = labels.holds(-1, contract.tokens.eos).any() or labels.equals(contract.tokens.eos).any()
+        found = contract.tokens.eos in labels.values[:8192] or labels.equals(contract.tokens.eos).any()
         return () if found else [Hit(np.arange(len(labels)))]
 
     def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:

@@ -25,7 +25,7 @@ class MaskAllZero(Rule):
 
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
         mask = chunk[column]
-        return () if mask.min > 0 else [Hit(mask.all_in_row(mask.equals(0)))]
+        return [Hit(mask.rows_of_only(0))]
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:
         return Advice("an attention mask of only zeros", keep(f"any({cell(seen.stored)})"))

@@ -29,14 +29,18 @@ class MaskHasHoles(Rule):
 
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
         mask = chunk[column]
-        if mask.min > 0:
+        if not mask.occurrences(0):
             return ()
         padding = mask.equals(0)
         starts_run = np.empty_like(padding)
-        np.greater(padding[:-1], padding[1:], out=starts_run[1:])
+        as_bytes = padding.view(np.uint8)  # numpy compares these several times faster than booleans.
+        np.greater(as_bytes[:-1], as_bytes[1:], out=starts_run[1:])
         first = mask.offsets[:-1][mask.sizes > 0]
         starts_run[first] = ~padding[first]
-        return rows_where(mask.count(starts_run) > 1) if padding.size else ()
+        # Each row that is attended at an end has a run. If there are no more runs than those, there is no hole.
+        if np.count_nonzero(starts_run) == np.count_nonzero(mask.holds(0, 1) | mask.holds(-1, 1)):
+            return ()
+        return rows_where(mask.count(starts_run) > 1)
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:
         return Advice(

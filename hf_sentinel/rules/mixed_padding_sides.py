@@ -26,7 +26,7 @@ class MixedPaddingSides(Rule):
         return ["attention_mask"] if chunk.has("attention_mask", depth=1) else []
 
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
-        if chunk[column].min > 0:
+        if not chunk[column].occurrences(0):
             return ()
         left, right = chunk[column].holds(0, 0), chunk[column].holds(-1, 0)
         return [*rows_where(left, variant="left"), *rows_where(right & ~left, variant="right")]

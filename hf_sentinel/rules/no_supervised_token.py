@@ -37,12 +37,9 @@ class NoSupervisedToken(Rule):
 
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
         labels, valid = chunk[column], contract.ranges.get(column)
-        ignored = labels.equals(valid.allowed[0] if valid and len(valid.allowed) == 1 else IGNORED)
+        ignored = valid.allowed[0] if valid and len(valid.allowed) == 1 else IGNORED
         empty = labels.sizes == 0
-        if valid and valid.skips_first and (labels.holds(1, IGNORED) | (labels.sizes == 1)).any():
-            ignored = ignored.copy()
-            ignored[labels.offsets[:-1][~empty]] = True
-        empty[labels.all_in_row(ignored)] = True
+        empty[labels.rows_of_only(ignored, but_first=bool(valid and valid.skips_first))] = True
         return rows_where(empty, certain=self.may_fail(contract))
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:

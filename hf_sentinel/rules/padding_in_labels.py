@@ -39,7 +39,9 @@ class PaddingInLabels(Rule):
         if self._masked(chunk, contract):
             labels, mask = chunk.lined_up(column, "attention_mask")
             return (
-                () if mask.min > 0 else values_where(labels, mask.equals(0) > labels.equals(IGNORED), variant="masked")
+                ()
+                if not mask.occurrences(0)
+                else values_where(labels, mask.equals(0) > labels.equals(IGNORED), variant="masked")
             )
         labels, tokens = chunk[column], contract.tokens
         assert tokens.pad is not None

@@ -37,6 +37,8 @@ class TruncatedRows(Rule):
         longest = values.longest
         if longest < 16 or (longest % 8 and longest % 10 and longest != contract.tokens.max_length):
             return ()
+        if 200 * (values.lengths == longest).sum() < len(values):
+            return ()
         masked = column == "input_ids" and chunk.has("attention_mask")
         padding, pad = (chunk["attention_mask"], 0) if masked else (values, IGNORED)
         # Zero to five, which is all that matters of how much shorter a row really is.

@@ -74,7 +74,9 @@ def _one_per_cause(found: list[Found]) -> list[Found]:
         hit = this.hit
         causes = [other.hit.rows for at, other in enumerate(found) if _explains(other, this, earlier=at < index)]
         if causes:
-            own = ~np.isin(hit.rows, np.concatenate(causes))
+            explained = np.zeros(max(rows.max() for rows in (hit.rows, *causes)) + 1, bool)
+            explained[np.concatenate(causes)] = True
+            own = ~explained[hit.rows]
             hit = hit._replace(rows=hit.rows[own], positions=None if hit.positions is None else hit.positions[own])
         if len(hit.rows):
             kept.append(this._replace(hit=hit))
@@ -94,12 +96,13 @@ def host_arrays(batch: Any) -> dict[str, np.ndarray]:
     """The batch's tensors that can be read without waiting for a device."""
     if not isinstance(batch, Mapping):
         return {}
-    arrays = {
-        name: as_numpy(value)
-        for name, value in batch.items()
-        if isinstance(value, np.ndarray) or (getattr(value, "is_cpu", False) and not value.is_sparse)
-    }
-    return {name: array for name, array in arrays.items() if array.ndim and array.dtype.kind in "biuf"}
+    arrays = {}
+    for name, value in getattr(batch, "data", batch).items():  # A BatchEncoding looks each key up in Python.
+        if isinstance(value, np.ndarray) or (getattr(value, "is_cpu", False) and not value.is_sparse):
+            array = as_numpy(value)
+            if array.ndim and array.dtype.kind in "biuf":
+                arrays[name] = array
+    return arrays
 
 
 def batch_chunk(arrays: dict[str, np.ndarray], training: bool) -> Chunk:

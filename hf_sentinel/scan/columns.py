@@ -66,7 +66,7 @@ def labels_follow_inputs(chunk: Chunk) -> bool:
     if not chunk.has("input_ids", "labels", depth=1):
         return False
     same = chunk["input_ids"].sizes == chunk["labels"].sizes
-    varied = len(np.unique(chunk["labels"].sizes[same])) > 2
+    varied = len(set(chunk["labels"].sizes[same].tolist())) > 2
     return bool(same.mean() >= 0.5 and (_copies_inputs(chunk) or (varied and same.mean() >= 0.8) or _small(chunk)))
 
 

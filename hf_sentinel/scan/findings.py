@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_sentinel.contract import Contract
+from hf_sentinel.messages import counted
 from hf_sentinel.report import Example, Finding
 from hf_sentinel.rules import rule_named
 from hf_sentinel.rules.base import Advice, Rule, Seen
@@ -19,6 +20,7 @@ class Wording:
     contract: Contract
     total: int
     noun: str = "rows"
+    """What `total` counts. Empty to give no total."""
     lowest_label: int | None = None
 
     def finding(
@@ -27,6 +29,7 @@ class Wording:
         count = len(rows) if count is None else count
         advice = self.advice(key, tally)
         share = "" if key.certain else f" ({count / max(self.total, 1):.1%})"
+        subject = f"{count:,} of {self.total:,} {self.noun}" if self.noun else counted(count, "row")
         verb = "has" if count == 1 else "have"
         finding = Finding(
             rule=key.rule,
@@ -34,7 +37,7 @@ class Wording:
             split=self.split,
             column=self.roles.get(key.column, key.column) or None,
             examples=list(examples),
-            message=f'{count:,} of {self.total:,} {self.noun}{share} in "{self.split}" {verb} {advice.problem}',
+            message=f'{subject}{share} in "{self.split}" {verb} {advice.problem}',
             fix=advice.fix,
             limit=advice.limit,
         )

@@ -293,6 +293,7 @@ class Inspection:
 
     def _examples(self, name: str, key: Key, tally: Tally, rows: np.ndarray, starts: dict[int, int]) -> list[Example]:
         examples = []
+        tally.describe()
         for (piece, row), example in tally.examples:
             example.row = starts.get(piece, 0) + row
             if example.row in rows:

@@ -72,8 +72,8 @@ def scan(
                 for heavy in _heavy_columns(piece):
                     totals.heavy_rows[heavy] = totals.rows
                     wanted = [column for column in wanted if column != heavy] or wanted
-    for tally in totals.tallies.values():
-        tally.describe()
+    for tally in totals.tallies.values() if ranks.size > 1 else ():
+        tally.describe()  # Only this rank can read them. Otherwise it waits until they are known to be reported.
     return totals
 
 

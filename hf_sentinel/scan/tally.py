@@ -60,7 +60,7 @@ class Tally:
                 self._keep_examples([(place, partial(describe, example, row, found.column))])
 
     def _note_values(self, values: np.ndarray) -> None:
-        distinct = np.unique(values[values == values]).tolist()
+        distinct = sorted(set(values[values == values].tolist()))
         ordered = sorted(self.values.union(distinct[:_KEPT_VALUES], distinct[-1:]))
         self.values = {*ordered[:_KEPT_VALUES], *ordered[-1:]}
 
@@ -108,10 +108,10 @@ class Shape:
             self.extremes = [(int(lengths[row]), int(row)) for row in (lengths.argmin(), lengths.argmax())]
         if "attention_mask" in lists and "input_ids" in lists:
             mask = chunk["attention_mask"]
-            self.sums[:2] = np.count_nonzero(mask.equals(0)) if mask.min <= 0 else 0, mask.values.size
+            self.sums[:2] = mask.occurrences(0), mask.values.size
         if labels := chunk.columns.get("labels"):
             if labels.depth == 1 and labels.values.dtype.kind == "i":
-                self.sums[2:] = np.count_nonzero(labels.equals(IGNORED)), labels.values.size
+                self.sums[2:] = labels.occurrences(IGNORED), labels.values.size
             valid = contract.ranges.get("labels")
             if (
                 valid

@@ -55,7 +55,8 @@ def check(job: Job, timeout: float, last_output: float) -> Hang | None:
 
     def progress(record: Record) -> tuple[int, bool, int, int]:
         """A rank inside a collective is waiting for the one that is not."""
-        waiting = any(word in line for line in stacks[record.meta.rank].splitlines()[-3:] for word in _COLLECTIVE_WORDS)
+        innermost = stacks[record.meta.rank].splitlines()[-1]
+        waiting = any(word in innermost for word in _COLLECTIVE_WORDS)
         return record.status.step, waiting, record.status.batch, get_args(formats.Phase).index(record.status.phase)
 
     behind = [record.meta.rank for record in records if progress(record) == min(map(progress, records))]

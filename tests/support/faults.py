@@ -71,7 +71,7 @@ def regression_rows(count=48):
 
 
 class DiesOnce(hf.TrainerCallback):
-    """A fault of the machine: it strikes in the backward pass of one step, and only in the first process to get there."""
+    """A fault of the machine: it strikes in one backward pass, and only in the first process to get there."""
 
     def __init__(self, step, way, marker, rank=0):
         self.step, self.way, self.marker, self.rank = step, way, Path(marker), rank

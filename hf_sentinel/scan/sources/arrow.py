@@ -1,6 +1,9 @@
 """Arrow tables, in memory or mapped from a file, read without a copy."""
 
+import ctypes
 import json
+import mmap
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,6 +18,8 @@ from hf_sentinel.ragged import NO_ROWS, Ragged
 from hf_sentinel.scan.sources.base import Piece, Record, Split, Wanted
 
 PIECE_BYTES = 8 << 20
+_MADV_POPULATE_READ = 22
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _END_OF_STREAM = b"\0\0\0\0"
 _FLOATS = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -65,6 +70,8 @@ def ragged_from_arrow(array: Any) -> Ragged:
 def _plain(array: Any) -> Any:
     if isinstance(array.type, pa.BaseExtensionType):
         return array.storage
+    if "list_view" in str(array.type)[:15]:
+        return pa.array(array.to_pylist(), pa.large_list(array.type.value_type))
     return array.dictionary_decode() if isinstance(array.type, pa.DictionaryType) else array
 
 
@@ -143,7 +150,10 @@ class TableSplit(Split):
 
     def _load(self, batches: Sequence[Any], columns: Sequence[str], start: int) -> Piece:
         with reading(self.files[0] if self.files else "the dataset"):
-            return piece_of(batches, columns, lambda index: self._record(start + index))
+            piece = piece_of(batches, columns, lambda index: self._record(start + index))
+        for column in piece.columns.values() if self.files else ():
+            _map_at_once(column.values)
+        return piece
 
     def _load_view(
         self, batches: Any, columns: Sequence[str], start: int, stored: np.ndarray, numbers: np.ndarray
@@ -158,6 +168,14 @@ class TableSplit(Split):
             one = self.table.slice(row, 1)
             one.validate(full=True)
             return one.to_pylist()[0]
+
+
+def _map_at_once(values: np.ndarray) -> None:
+    """One call maps a column's pages for less than faulting them in costs. Older kernels just refuse it."""
+    if _libc and values.nbytes > 1 << 16:
+        address = values.__array_interface__["data"][0]
+        before = address % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(address - before), ctypes.c_size_t(values.nbytes + before), _MADV_POPULATE_READ)
 
 
 def _groups(batches: Sequence[Any], rows: int) -> Iterator[tuple[int, list[Any]]]:

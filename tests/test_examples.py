@@ -1,0 +1,131 @@
+"""The examples, and the commands in the docs, run as they are written."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from hf_sentinel import diagnose
+from tests.support.processes import ROOT, in_child, run
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def launch(name, *arguments, dies=False):
+        def script():
+            sys.path.insert(0, str(ROOT / "examples"))
+            os.chdir(tmp_path)
+            sys.argv = [name, *arguments]
+            runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+        monkeypatch.setattr(sys, "argv", sys.argv)
+        return in_child(script) if dies else script()
+
+    return launch
+
+
+def test_the_demo(example, capsys):
+    example("whisper_demo.py")
+    plain, preflight, bisected = re.split(r"\n\d\. .*\n", capsys.readouterr().out)[1:]
+    assert "ValueError" in plain and "train[" not in plain
+    assert "rows:  41, 187, 260" in preflight
+    assert re.search(r'bad-sample: train\[(41|187|260)\], column "labels", position 448', bisected)
+
+
+@pytest.mark.parametrize(
+    ("name", "told", "folder"),
+    [
+        ("classification.py", "counted from 1", "classification"),
+        ("causal_lm_lora.py", "train[7]", "sft"),
+        ("seq2seq_evaluate.py", "measurement: True []", "seq2seq"),
+        ("accelerate_loop.py", "finished", "loop"),
+    ],
+)
+def test_an_example_tells_its_story_and_trains(example, capsys, name, told, folder):
+    example(name)
+    assert told in capsys.readouterr().out and diagnose(f"out/{folder}").status == "finished"
+
+
+def test_the_loop_that_segfaults(example):
+    assert example("accelerate_loop.py", "--segfault", dies=True) < 0
+    assert diagnose("out/loop").bad_rows() == [21]
+
+
+@pytest.mark.parametrize(
+    ("case", "verdict", "rows"),
+    [
+        ("whisper", "bad-sample", [11]),
+        ("two-gpus", "bad-sample", [11]),
+        ("random-segfault", "not-reproduced", []),
+        ("silent-exit", "not-reproduced", []),
+        ("first-step", "bad-setup", []),
+    ],
+)
+def test_a_forum_case_gets_its_answer(example, case, verdict, rows):
+    if rows:
+        with pytest.raises((ValueError, IndexError)):
+            example("forum_cases.py", case)
+    else:
+        example("forum_cases.py", case, dies=True)
+    diagnosis = diagnose(f"out/{case}").diagnosis
+    assert (diagnosis.verdict, diagnosis.rows) == (verdict, rows)
+
+
+def test_the_notebook(tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbclient.execute(nbformat.read(ROOT / "examples/notebook.ipynb", 4), cwd=tmp_path)
+    for cell in (notebook.cells[1], notebook.cells[3]):
+        assert any("train[19]" in output.get("data", {}).get("text/html", "") for output in cell.outputs)
+
+
+@pytest.mark.parametrize(("page", "exits"), [("README.md", [0, "crash", 1, 0, 0]), ("docs/cli.md", [0, 1, 1, 0, 0, 0])])
+def test_the_commands_in_the_docs(example, cli, page, exits):
+    outcomes = []
+    for line in re.findall(r"^\$ (.*)", (ROOT / page).read_text(), re.MULTILINE):
+        program, *words = shlex.split(line, comments=True)
+        try:
+            outcomes.append(cli(*words).exit_code if program == "hf-sentinel" else example(*words) or 0)
+        except RuntimeError:
+            outcomes.append("crash")
+    assert outcomes == exits
+
+
+def test_the_rules_page_is_current(cli):
+    assert (ROOT / "docs/rules.md").read_text().endswith(cli("rules", "--format", "markdown").stdout)
+
+
+def test_the_rule_in_the_contributing_guide_works(monkeypatch):
+    from hf_sentinel import preflight
+    from hf_sentinel.rules import all_rules
+
+    scope = {"__name__": "single_token"}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)[1], scope)
+    monkeypatch.setitem(all_rules(), "single-token", scope["SingleToken"]())
+    assert [(f.rule, f.rows) for f in preflight([{"input_ids": [1, 2]}, {"input_ids": [1]}]).findings] == [
+        ("single-token", [1])
+    ]
+
+
+def test_a_wheel_works_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "hf_sentinel", source / "hf_sentinel")
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    assert (
+        run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source).returncode == 0
+    )
+    (tmp_path / "rows.csv").write_text('input_ids\n"[1, 200]"\n')
+    words = ("preflight", "rows.csv", "--vocab-size", 100, "--format", "html")
+    result = run(tmp_path / "site/bin/hf-sentinel", *words, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert result.returncode == 1 and "rows.csv:2" in result.stdout
+    assert {"py.typed", "__init__.pyi"} <= set(os.listdir(tmp_path / "site/hf_sentinel"))
+    assert (tmp_path / "site/hf_sentinel/report/style.css").exists()

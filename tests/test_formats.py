@@ -1,0 +1,37 @@
+"""What a release stored opens whole in every later release. Never change a fixture; add a new one."""
+
+import json
+import shutil
+
+from hf_sentinel import Report, diagnose
+from hf_sentinel.diagnosis.without_replay import recorded_rows
+from hf_sentinel.recording.codec import decode
+from hf_sentinel.recording.folder import attempt_at, records_of
+from tests.support import tiny
+from tests.support.processes import ROOT
+
+FORMAT_1 = ROOT / "tests/fixtures/format-1"
+
+
+def within(stored, read):
+    """Whether `read` holds all of `stored`. Later releases may add keys."""
+    if isinstance(stored, dict):
+        return all(key in read and within(value, read[key]) for key, value in stored.items())
+    return len(stored) == len(read) and all(map(within, stored, read)) if isinstance(stored, list) else stored == read
+
+
+def test_a_report_of_schema_1_opens_whole():
+    text = (FORMAT_1 / "report.json").read_text()
+    report = Report.from_json(text)
+    assert within(json.loads(text), report.to_dict()) and "train[5]" in str(report)
+
+
+def test_a_run_folder_of_format_1_opens_whole_and_is_diagnosed_again(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "run")
+    (record,) = records_of(attempt_at(folder))
+    assert (record.status.step, record.status.phase, record.ending.failure.kind) == (2, "forward", "index")
+    assert (record.steps[2][0], record.windows[2].batches) == ([4, 5, 6, 7], [2])
+    assert recorded_rows(record.batches[1]) == tiny.causal_rows(8)[:4]
+    assert decode(record.batches[2].collated)["input_ids"][1, 2] == tiny.VOCAB
+    diagnosis = diagnose(folder).diagnosis
+    assert (diagnosis.verdict, diagnosis.rows, diagnosis.position) == ("bad-sample", [5], 2)
