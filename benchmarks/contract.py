@@ -17,7 +17,8 @@ from tests.support import tiny
 
 SEVENTY_BILLION = {
     "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
-    "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072, "architectures": ["LlamaForCausalLM"],
+    "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072,
+    "architectures": ["LlamaForCausalLM"],
 }  # fmt: skip
 START = """
 import sys, time, transformers as hf
@@ -29,7 +30,8 @@ class Stop(hf.TrainerCallback):
         sys.exit()
 name = "distilbert/distilgpt2"
 tokenizer = hf.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
-trainer = tiny.trainer(sys.argv[1], hf.AutoModelForCausalLM.from_pretrained(name), tiny.causal_rows(), Sentinel(), Stop(),
+model = hf.AutoModelForCausalLM.from_pretrained(name)
+trainer = tiny.trainer(sys.argv[1], model, tiny.causal_rows(), Sentinel(), Stop(),
     collator=hf.DataCollatorForSeq2Seq(tokenizer), extra={"processing_class": tokenizer})
 started = time.perf_counter()
 trainer.train()

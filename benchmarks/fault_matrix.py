@@ -11,11 +11,13 @@ import io
 import json
 import logging
 import math
+import multiprocessing
 import os
 import random
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,7 +59,7 @@ class Case(NamedTuple):
         rng = random.Random(seed + 10**6 * healthy)
         family = rng.choice([*FAMILIES, "own"])
         defect = None if healthy else rng.choice(FAMILIES[family][2])
-        ranks = 2 if rng.random() < 0.05 and family in ("gpt2", "bert", "llama", "own") else 1
+        ranks = 2 if rng.random() < 0.07 and family in ("gpt2", "bert", "llama", "own") else 1
         assertable = defect in (IDS, LABEL) and family in ("gpt2", "llama", "bert", "own") and ranks == 1
         moment = (
             "preflight"
@@ -108,6 +110,9 @@ class Case(NamedTuple):
         folder.mkdir()
 
         def run():
+            multiprocessing.set_start_method(
+                "fork", force=True
+            )  # For loader workers; a spawned one imports for seconds.
             options = {"preflight": self.moment == "preflight", "guard": self.moment in ("preflight", "guard")}
             trainer, told = self.trainer(folder, *[Sentinel(**options)] * watched, **arguments), ""
             device = (
@@ -144,13 +149,10 @@ def judge(case, compare=False):
             return ("false error" if not watched[0] else "unchanged" if plain == watched else "changed weights"), []
         if plain[0]:
             return "not a fault on the real model", []
-        peers = [
-            ("plain Trainer", plain),
-            *(
-                [("DebugUnderflowOverflow", case.train(folder / "debug", watched=False, debug="underflow_overflow"))]
-                * compare
-            ),
-        ]
+        peers = [("plain Trainer", plain)]
+        if compare:
+            debugged = case.train(folder / "debug", watched=False, debug="underflow_overflow")
+            peers.append(("DebugUnderflowOverflow", debugged))
         told = [
             (
                 peer,
@@ -172,6 +174,7 @@ def share(seeds):
     """Runs in a process of its own, since a Trainer seeds global state."""
     logging.disable(logging.CRITICAL)
     hf.logging.set_verbosity(logging.CRITICAL)
+    hf.logging.disable_progress_bar()
     counts = Counter()
     with kept_warm():
         for seed, healthy in seeds:
@@ -191,9 +194,6 @@ def share(seeds):
 
 
 def main(faulty=320, healthy=100):
-    import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor
-
     os.environ |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONWARNINGS": "ignore"}
     seeds = [(seed, False) for seed in range(faulty)] + [(seed, True) for seed in range(healthy)]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:

@@ -5,8 +5,10 @@ import json
 import multiprocessing
 import random
 import shutil
+from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers as hf
@@ -14,6 +16,7 @@ from datasets import Dataset
 
 from hf_sentinel import InputError, Sentinel, SentinelError, diagnose, preflight
 from tests.support import faults, tiny
+from tests.support.processes import in_child
 
 pytestmark = pytest.mark.trainer
 BY_LENGTH = {"group_by_length": True} if hf.__version__ < "5" else {"train_sampling_strategy": "group_by_length"}
@@ -375,3 +378,34 @@ def test_with_ids_only_no_training_data_reaches_the_disk(tmp_path):
     assert (tmp_path / "_sentinel").stat().st_mode & 0o777 == 0o700
     stored = b"".join(path.read_bytes() for path in (tmp_path / "_sentinel").rglob("*") if path.is_file())
     assert b"private" not in stored and bytes(rows[30]["labels"]) not in stored
+
+
+def test_a_hyperparameter_search_gives_each_trial_its_own_record(tmp_path):
+    pytest.importorskip("optuna")
+    extra = {"model_init": lambda: tiny.bert(), "eval_dataset": Dataset.from_list(tiny.class_rows(8))}
+    trainer = tiny.trainer(tmp_path, None, tiny.class_rows(8), Sentinel(), extra=extra, eval_strategy="epoch")
+    trainer.hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-4, 1e-3)}, n_trials=2
+    )
+    assert [diagnose(tmp_path / f"run-{number}").status for number in (0, 1)] == ["finished"] * 2
+
+
+@pytest.mark.parametrize("stage", ["measuring", "scanning", "diagnosing"])
+def test_ctrl_c_at_any_stage_leaves_no_process_behind(tmp_path, stage):
+    def interrupted():
+        def interrupt(*_, **__):
+            raise KeyboardInterrupt
+
+        where = (
+            "hf_sentinel.scan.checker.Checker.check"
+            if stage == "scanning"
+            else "hf_sentinel.probe.worker._Server.exchange"
+        )
+        rows, checks = with_bad_id(tiny.causal_rows(), 30), stage != "diagnosing"
+        model = tiny.gpt2(n_embd=18) if stage == "measuring" else tiny.gpt2()  # Not in the cache.
+        # During a diagnosis it cuts that short, and the user's own exception goes on.
+        with mock.patch(where, interrupt), pytest.raises(KeyboardInterrupt if checks else IndexError):
+            tiny.trainer(tmp_path, model, rows, Sentinel(preflight=checks, guard=checks)).train()
+        assert not psutil.Process().children()
+
+    assert in_child(interrupted) == 0

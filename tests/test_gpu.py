@@ -148,7 +148,8 @@ faults.poisoned(rows[30], tiny.VOCAB)
 if sys.argv[1] == "device_map":
     from accelerate import dispatch_model
     on_second = ("model.layers.1", "model.norm", "lm_head")
-    dispatch_model(model, dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), 0) | dict.fromkeys(on_second, 1))
+    on_first = ("model.embed_tokens", "model.rotary_emb", "model.layers.0")
+    dispatch_model(model, dict.fromkeys(on_first, 0) | dict.fromkeys(on_second, 1))
 tiny.trainer("out", model, rows, Sentinel(preflight=False), use_cpu=False, bf16=True).train()
 """
 

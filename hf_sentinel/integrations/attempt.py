@@ -119,7 +119,7 @@ class Attempt:
         report = None
         with survived("the preflight could not be run; training goes on"), kept_warm():
             inspection = inspect()
-            if inspection.contract.model:
+            if inspection.had_samples:  # Otherwise the guard measures the model from its first batch.
                 self._use(inspection.guard)
             report = inspection.run()
         if report is None:

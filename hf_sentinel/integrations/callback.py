@@ -100,7 +100,7 @@ class Sentinel(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._run:
-            self._run.saved()
+            self._run.checkpoints.note_saved()
 
     def _preflight_only(self, reason: str) -> None:
         if not self._told_of_limits:

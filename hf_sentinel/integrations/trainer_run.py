@@ -1,9 +1,9 @@
 """Following one `train()`, `evaluate()` or `predict()` from inside, by wrapping a few of the Trainer's methods."""
 
 import os
-import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ import xxhash
 
 from hf_sentinel.failure import NON_FINITE_GRADIENTS
 from hf_sentinel.integrations.attempt import Attempt
+from hf_sentinel.integrations.checkpoints import Checkpoints
 from hf_sentinel.integrations.config import Config
+from hf_sentinel.integrations.evaluation import watched_evaluation
 from hf_sentinel.integrations.gradients import Boundary, GradientWatch, running_statistics
 from hf_sentinel.integrations.patches import Patches
 from hf_sentinel.integrations.skipping import Skip
@@ -45,13 +47,12 @@ class TrainerRun:
         resumed_from: str | None = None,
         trial: Any = None,
     ) -> None:
-        self.trainer, self._config, self._trial, self._resumed_from = trainer, config, trial, resumed_from
+        self.trainer, self._config, self._resumed_from = trainer, config, resumed_from
         self._training = "train" in datasets
-        self._output_dir = Path(trainer._get_output_dir(trial))
         self.pipeline = Pipeline(trainer, datasets)
         self.attempt = Attempt(
             config,
-            Path(config.run_dir or self._output_dir / NAME),
+            Path(config.run_dir or Path(trainer._get_output_dir(trial), NAME)),
             self.pipeline.model,
             datasets,
             name=self.pipeline.name,
@@ -65,8 +66,7 @@ class TrainerRun:
             self._recorder.path, config.snapshot_steps if not self._sharded and self.attempt.ranks.rank == 0 else 0
         )
         self._statistics = running_statistics(trainer.model)
-        self._first_step = _step_of(resumed_from)
-        self._saved = {self._first_step: resumed_from}
+        self.checkpoints = Checkpoints(trainer, trial, resumed_from, self._recorder, self.attempt.ranks)
         self._boundary: Boundary | None = None
         self._iterator: Any = None
         self._taps: list[Tap] = []
@@ -90,14 +90,14 @@ class TrainerRun:
             whole_weights=not self._sharded,
             device=args.device.type,
             devices=max(args.n_gpu, 1),
-            first_step=self._first_step if self._training else trainer.state.global_step,
+            first_step=self.checkpoints.first_step if self._training else trainer.state.global_step,
             resumed_from=self._resumed_from and os.path.abspath(self._resumed_from),
             identity=xxhash.xxh3_64_hexdigest(repr(settings).encode()),
         )
         if self._resumed_from:
             self.attempt.endings.mention_changed_length(self._resumed_from, self.attempt.rows)
         around = self.patches.around
-        around(trainer, "evaluation_loop", self._evaluation_loop)
+        around(trainer, "evaluation_loop", partial(watched_evaluation, self.attempt, trainer))
         if not self._training:
             return
         self.attempt.save_checkpoint = self._save_checkpoint
@@ -265,74 +265,8 @@ class TrainerRun:
         recorder.mark("optimizer")
         self.attempt.endings.stop_on_gradients(self._save_checkpoint())
 
-    def saved(self, folder: Path | None = None) -> None:
-        step = self.trainer.state.global_step
-        self._saved[step] = path = str((folder or self._output_dir) / f"checkpoint-{step}")
-        self._recorder.checkpoint(step, path)
-
     def _save_checkpoint(self) -> str | None:
-        """At the last step boundary, with no rotation, no push to the Hub, and never over an existing checkpoint."""
-        trainer, ranks, step = self.trainer, self.attempt.ranks, self.trainer.state.global_step
-        if step in self._saved:
-            return self._saved[step]
-        taken = ranks.first((self._output_dir / f"checkpoint-{step}").exists)
-        folder = self._recorder.attempt if taken else self._output_dir
-        if self._boundary and self._boundary.step == step + 1:
-            restore_rng(self._boundary.rng, trainer.args.device)
-        with survived("no checkpoint could be saved"), Patches() as patches:
-            for name, value in {"save_total_limit": None, "push_to_hub": False, "save_only_model": False}.items():
-                patches.set(trainer.args, name, value)
-            patches.set(trainer, "_get_output_dir", lambda *_, **__: str(folder))
-            ranks.each(lambda: trainer._save_checkpoint(trainer.model_wrapped, self._trial))
-            self.saved(folder)
-        if step not in self._saved:
-            shutil.rmtree(folder / f"checkpoint-{step}", ignore_errors=True)  # Half a checkpoint would break a resume.
-        return self._saved.get(step)
-
-    def _evaluation_loop(self, original: Callable[..., Any], loader: Any = None, *args: Any, **kwargs: Any) -> Any:
-        trainer, recorder, attempt = self.trainer, self._recorder, self.attempt
-        loader = kwargs.pop("dataloader") if loader is None else loader
-        predicting = "Prediction" in (kwargs.get("description"), *args[:1])
-        prefix = kwargs.get("metric_key_prefix", "eval")
-        split = (
-            "test"
-            if predicting
-            else prefix
-            if prefix in attempt.datasets or self._training
-            else next(iter(attempt.datasets))
-        )
-        split = split if split != "train" else "eval_train"
-        recorder.step, recorder.split = trainer.state.global_step, split
-
-        def prediction_step(step: Callable[..., Any], *step_args: Any, **step_kwargs: Any) -> Any:
-            envelopes = tap.take(1)
-            for envelope in envelopes:
-                recorder.batch(batch := attempt.recorded(envelope, split))
-                recorder.batch_number = batch.number
-            attempt.settle(envelopes, tap)
-            recorder.mark("evaluation")
-            result = step(*step_args, **step_kwargs)
-            recorder.mark("between steps")
-            return result
-
-        def compute_metrics(compute: Callable[..., Any], *metric_args: Any, **metric_kwargs: Any) -> Any:
-            recorder.mark("metrics")
-            result = compute(*metric_args, **metric_kwargs)
-            recorder.mark("between steps")
-            return result
-
-        with Patches() as patches:
-            tap = attempt.tap(loader, split, patches)
-            patches.around(trainer, "prediction_step", prediction_step)
-            if trainer.compute_metrics is not None:
-                patches.around(trainer, "compute_metrics", compute_metrics)
-            result = original(loader if is_prepared(loader) else tap, *args, **kwargs)
-            attempt.settle([], tap)
-        return result
-
-
-def _step_of(checkpoint: str | None) -> int:
-    from transformers import TrainerState
-
-    state = Path(checkpoint or "", "trainer_state.json")
-    return TrainerState.load_from_json(str(state)).global_step if checkpoint and state.is_file() else 0
+        """At the last step boundary, with the random state that a resumed run needs there."""
+        if self._boundary and self._boundary.step == self.trainer.state.global_step + 1:
+            restore_rng(self._boundary.rng, self.trainer.args.device)
+        return self.checkpoints.save()

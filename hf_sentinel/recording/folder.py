@@ -30,9 +30,10 @@ class RunFolder:
 
     def create(self, attempt: str, rank: int) -> Path:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds training data.
-        if not (self.path / ".gitignore").exists():
+        if not any(self.path.iterdir()):  # A `run_dir` that holds other files is not ours to hide from git.
             (self.path / ".gitignore").write_text("*\n")
         (self.path / attempt).mkdir(mode=0o700, exist_ok=True)
+        (self.path / attempt / ".gitignore").write_text("*\n")
         path = self.path / attempt / f"rank-{rank}"
         path.mkdir(mode=0o700)
         return path

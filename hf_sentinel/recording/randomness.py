@@ -37,7 +37,7 @@ class RandomState:
 
 def _numpy_raw() -> bytes | None:
     """`get_state` copies word by word, and takes longer than the rest of a step's record together."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.mtrand._rand._bit_generator
     is_default = type(generator) is np.random.MT19937
     return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES) if is_default else None
 

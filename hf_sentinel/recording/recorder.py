@@ -155,8 +155,8 @@ class Recorder:
     def discard(self) -> None:
         self._close()
         shutil.rmtree(self.path, ignore_errors=True)
-        with suppress(OSError):
-            self.attempt.rmdir()
+        if not any(self.attempt.glob("rank-*")):
+            shutil.rmtree(self.attempt, ignore_errors=True)
 
     def give_up(self, error: BaseException) -> None:
         warn_of_fault("recording is off, so a crash cannot be diagnosed; training goes on", error)

@@ -11,19 +11,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.contract.limits import (
-    SPAN_COLUMNS,
-)
+from hf_sentinel.contract.limits import SPAN_COLUMNS
 from hf_sentinel.messages import counted
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    keep,
-    values_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, keep, values_where
 
 
 class AnswerSpanInvalid(Rule):

@@ -10,16 +10,7 @@ from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
 from hf_sentinel.messages import counted
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    keep,
-    rows_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, keep, rows_where
 
 
 class AudioTooShort(Rule):

@@ -7,11 +7,7 @@ Fix: use a collator that pads every column, such as `DataCollatorForSeq2Seq` or 
 """
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Rule,
-    Seen,
-)
+from hf_sentinel.rules.base import Advice, Rule, Seen
 
 
 class CollatorFails(Rule):

@@ -11,15 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    rewrite,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, rewrite
 
 
 class DoubledStartToken(Rule):

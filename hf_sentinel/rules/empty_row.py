@@ -9,17 +9,7 @@ Fix: drop the rows.
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    keep,
-    quoted,
-    rows_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, keep, quoted, rows_where
 
 
 class EmptyRow(Rule):

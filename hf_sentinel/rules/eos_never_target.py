@@ -11,13 +11,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from hf_sentinel.contract import Contract, tasks
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen
 
 
 class EosNeverTarget(Rule):

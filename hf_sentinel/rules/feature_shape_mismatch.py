@@ -13,15 +13,7 @@ import numpy as np
 
 from hf_sentinel.contract import Contract
 from hf_sentinel.ragged import Ragged
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    quoted,
-    rows_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, quoted, rows_where
 
 
 class FeatureShapeMismatch(Rule):

@@ -7,11 +7,7 @@ Fix: `np.where(ids != -100, ids, tokenizer.pad_token_id)`, for the predictions a
 """
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Rule,
-    Setup,
-)
+from hf_sentinel.rules.base import Advice, Rule, Setup
 
 FIX = "ids = np.where(ids != -100, ids, tokenizer.pad_token_id)  # for predictions and labels, before decoding"
 

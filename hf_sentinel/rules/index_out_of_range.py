@@ -9,21 +9,8 @@ Fix: bring the values into the range, or remove the column if the model does not
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.contract.limits import (
-    holds_tokens,
-)
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    every_value,
-    keep,
-    quoted,
-    values_where,
-    within,
-)
+from hf_sentinel.contract.limits import holds_tokens
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, every_value, keep, quoted, values_where, within
 
 
 class IndexOutOfRange(Rule):

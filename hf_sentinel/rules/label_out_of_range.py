@@ -13,9 +13,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.contract import Contract, tasks
-from hf_sentinel.contract.limits import (
-    IGNORED,
-)
+from hf_sentinel.contract.limits import IGNORED
 from hf_sentinel.messages import listed
 from hf_sentinel.rules.base import (
     Advice,

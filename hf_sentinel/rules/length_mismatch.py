@@ -12,17 +12,7 @@ import numpy as np
 
 from hf_sentinel.contract import Contract
 from hf_sentinel.messages import counted
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    keep,
-    quoted,
-    rows_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, keep, quoted, rows_where
 
 
 class LengthMismatch(Rule):

@@ -12,13 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen
 
 
 class MalformedRow(Rule):

@@ -8,15 +8,7 @@ Fix: write 1 for tokens and 0 for padding, or drop the row.
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    keep,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, keep
 
 
 class MaskAllZero(Rule):

@@ -9,16 +9,7 @@ Fix: write 1 for tokens and 0 for padding.
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    rewrite,
-    values_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, rewrite, values_where
 
 
 class MaskNotBinary(Rule):

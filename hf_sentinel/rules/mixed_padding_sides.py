@@ -9,14 +9,7 @@ Fix: tokenize everything with one `padding_side`, or store rows unpadded.
 from collections.abc import Iterable, Mapping
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    rows_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, rows_where
 
 
 class MixedPaddingSides(Rule):

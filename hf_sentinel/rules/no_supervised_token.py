@@ -10,19 +10,8 @@ Fix: raise the length limit, check the template, or drop the rows.
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.contract.limits import (
-    IGNORED,
-)
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    every_value,
-    keep,
-    rows_where,
-)
+from hf_sentinel.contract.limits import IGNORED
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, every_value, keep, rows_where
 
 
 class NoSupervisedToken(Rule):

@@ -11,20 +11,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.contract.limits import (
-    FEATURE_COLUMNS,
-)
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    keep,
-    quoted,
-    values_where,
-)
+from hf_sentinel.contract.limits import FEATURE_COLUMNS
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, keep, quoted, values_where
 
 
 class NonFiniteValue(Rule):

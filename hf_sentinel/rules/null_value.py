@@ -9,16 +9,7 @@ Fix: drop the rows, or fill in the values.
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    keep,
-    quoted,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, keep, quoted
 
 
 class NullValue(Rule):

@@ -10,14 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    values_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, values_where
 
 
 class PackedRowsLeak(Rule):

@@ -12,17 +12,7 @@ import numpy as np
 
 from hf_sentinel.contract import Contract
 from hf_sentinel.ragged import Ragged
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    rewrite,
-    rows_where,
-    values_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, rewrite, rows_where, values_where
 
 
 class PadTokenAttended(Rule):

@@ -6,11 +6,7 @@ Fix: set `model.config.pad_token_id = tokenizer.pad_token_id`.
 """
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Rule,
-    Setup,
-)
+from hf_sentinel.rules.base import Advice, Rule, Setup
 
 
 class PadTokenMissing(Rule):

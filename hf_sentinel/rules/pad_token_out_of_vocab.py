@@ -7,11 +7,7 @@ Fix: call `model.resize_token_embeddings(len(tokenizer))` after adding the token
 """
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Rule,
-    Setup,
-)
+from hf_sentinel.rules.base import Advice, Rule, Setup
 from hf_sentinel.rules.token_out_of_vocab import RESIZE
 
 

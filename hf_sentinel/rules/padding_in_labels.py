@@ -9,20 +9,8 @@ Fix: write -100 at padded positions of the labels.
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.contract.limits import (
-    IGNORED,
-)
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    rewrite,
-    rows_where,
-    values_where,
-)
+from hf_sentinel.contract.limits import IGNORED
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, rewrite, rows_where, values_where
 
 
 class PaddingInLabels(Rule):

@@ -6,11 +6,7 @@ Fix: raise `max_length` in the config, or shorten the prompts.
 """
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Rule,
-    Setup,
-)
+from hf_sentinel.rules.base import Advice, Rule, Setup
 
 
 class RowsDropped(Rule):

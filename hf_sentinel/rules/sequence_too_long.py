@@ -12,16 +12,7 @@ import numpy as np
 
 from hf_sentinel.contract import Contract, Length
 from hf_sentinel.ragged import Ragged
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    cell,
-    keep,
-    quoted,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, keep, quoted
 
 
 class SequenceTooLong(Rule):

@@ -11,10 +11,7 @@ model's own tokenizer.
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract, Range
-from hf_sentinel.contract.limits import (
-    IGNORED,
-    holds_tokens,
-)
+from hf_sentinel.contract.limits import IGNORED, holds_tokens
 from hf_sentinel.rules.base import (
     Advice,
     Chunk,

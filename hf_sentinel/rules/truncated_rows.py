@@ -9,18 +9,8 @@ Fix: raise `max_length`, or split long texts.
 from collections.abc import Iterable, Mapping
 
 from hf_sentinel.contract import Contract, tasks
-from hf_sentinel.contract.limits import (
-    IGNORED,
-)
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    quoted,
-    rows_where,
-)
+from hf_sentinel.contract.limits import IGNORED
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, quoted, rows_where
 
 
 class TruncatedRows(Rule):

@@ -8,15 +8,7 @@ Fix: add the missing characters as tokens and resize the model, or choose a toke
 from collections.abc import Iterable, Mapping
 
 from hf_sentinel.contract import Contract, tasks
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    quoted,
-    values_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, quoted, values_where
 
 
 class UnknownTokens(Rule):

@@ -9,15 +9,7 @@ Fix: leave out `return_tensors`, or take `[0]` of the result.
 from collections.abc import Iterable
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    quoted,
-    rows_where,
-)
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, quoted, rows_where
 
 
 class WrongNesting(Rule):

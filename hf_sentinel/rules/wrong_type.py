@@ -11,17 +11,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.contract.limits import (
-    TOKEN_COLUMNS,
-)
-from hf_sentinel.rules.base import (
-    Advice,
-    Chunk,
-    Hit,
-    Rule,
-    Seen,
-    quoted,
-)
+from hf_sentinel.contract.limits import TOKEN_COLUMNS
+from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, quoted
 
 
 class WrongType(Rule):
