@@ -49,7 +49,7 @@ def step_seconds(model, rows, watched, **arguments):
     return float(np.median(np.diff(clock.ticks[5:])))
 
 
-def compare(model, rows, rounds=7, **arguments):
+def compare(model, rows, rounds=5, **arguments):
     pairs = [[step_seconds(model, rows, watched, **arguments) for watched in (0, 1)] for _ in range(rounds)]
     return statistics.median(plain for plain, _ in pairs), statistics.median(ours - plain for plain, ours in pairs)
 
@@ -61,7 +61,7 @@ def agreement():
         started = time.perf_counter()
         ranks.any(False)
         waits.append(time.perf_counter() - started)
-    whole = compare(tiny.gpt2, tiny.causal_rows(4000), rounds=5, max_steps=200, ddp_backend="gloo")
+    whole = compare(tiny.gpt2, tiny.causal_rows(4000), rounds=3, max_steps=200, ddp_backend="gloo")
     if ranks.rank == 0:
         wait = statistics.median(waits)
         print(f"two ranks: agreeing takes {wait * 1e6:.0f} us, {wait / plain:.1%} of a {plain * 1e3:.1f} ms step")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ T = TypeVar("T")
 
 # One rank may scan or save for a long time while the others wait. A dead peer is noticed at once regardless.
 _PATIENCE = timedelta(hours=24)
+_ARRIVAL_SECONDS = 120
 _joined: dict[Any, "Ranks"] = {}
 
 
@@ -30,6 +32,8 @@ class Ranks:
         if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return cls()
         if dist.group.WORLD not in _joined:
+            if not _all_arrive(dist):
+                raise InputError("the other ranks did not join; add Sentinel on every rank, not only on rank 0")
             _joined.clear()
             _joined[dist.group.WORLD] = cls(dist.new_group(backend="gloo", timeout=_PATIENCE))
         return _joined[dist.group.WORLD]
@@ -84,3 +88,16 @@ class Ranks:
         votes = torch.tensor([flag], dtype=torch.int32, device="cpu")
         self._group.allreduce([votes]).wait()
         return bool(votes.item())
+
+
+def _all_arrive(dist: Any) -> bool:
+    """Creating a group would hang if some rank has no Sentinel. The first rank to decide, decides for all."""
+    store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + _ARRIVAL_SECONDS
+    # torchrun's store outlives a restart of its workers.
+    prefix = f"hf-sentinel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    if not store.check([f"{prefix}/all"]):
+        store.add(f"{prefix}/arrived", 1)
+        while store.add(f"{prefix}/arrived", 0) < dist.get_world_size() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    everyone = store.add(f"{prefix}/arrived", 0) >= dist.get_world_size()
+    return store.compare_set(f"{prefix}/all", "", str(everyone)) == b"True"

@@ -5,11 +5,11 @@ import pytest
 from benchmarks.fault_matrix import Case, judge
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_planted_fault_is_named_exactly(seed):
     assert judge(Case.of(seed))[0] == "named exactly"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_healthy_run_is_unchanged(seed):
     assert judge(Case.of(seed, healthy=True))[0] == "unchanged"

@@ -173,3 +173,16 @@ def test_the_command_line_preflight_is_shared_by_launched_ranks(tmp_path, cli):
         return CliRunner().invoke(main, words).stdout
 
     assert results(tmp_path, run) == [cli(*words).stdout, ""]
+
+
+def test_a_sentinel_on_one_rank_only_does_not_hang_the_job(tmp_path):
+    def run():
+        import os
+
+        from hf_sentinel import ranks
+
+        ranks._ARRIVAL_SECONDS = 1
+        callbacks = [Sentinel(preflight=False)] * (os.environ["RANK"] == "0")
+        return tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(), *callbacks, **DDP).train().global_step
+
+    assert results(tmp_path, run) == [6, 6]

@@ -78,8 +78,7 @@ class Inquest:
         failed = next((batch for batch in crash.in_flight if batch.failed == "dataset"), None)
         if failed:
             diagnosis.split, rows = failed.split, failed.unreadable or []
-            others_read = len(set(rows)) < len(set(failed.ids or ())) or len(self._record.batches) > 1
-            if rows and others_read:
+            if rows:
                 diagnosis.rows, diagnosis.cause = (
                     sorted(set(rows)),
                     "the dataset raises when it is asked for the named rows",

@@ -59,7 +59,7 @@ class Attempt:
         self.endings = Endings(config, self.recorder, self.ranks, self.gate.whole_row, Report(dataset=name))
         self.rows: int | None = None
         with suppress(TypeError):
-            self.rows = len(datasets.get("train", next(iter(datasets.values()), ())))
+            self.rows = len(datasets.get("train", next(iter(datasets.values()), ()))) or None
         self.skips = SkipLog(self.folder.path / "skipped.jsonl", config.max_skipped, self.rows, self.ranks.rank == 0)
         self.warned_batches = 0
         self.save_checkpoint: Callable[[], str | None] = lambda: None

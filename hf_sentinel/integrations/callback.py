@@ -82,12 +82,12 @@ class Sentinel(TrainerCallback):
         wrap_trainer_class()  # A hyperparameter search may unpickle the trainer in a new process.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._run is None and not self.attached and not settings.disabled():
-            self._preflight_only("its training loop is not the one that Sentinel knows")
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._run:
-            self._run.before_update()
+        if self._run or self.attached or settings.disabled():
+            return
+        owners = (frame.frame.f_locals.get("self") for frame in inspect.stack(0))
+        trainer = next((owner for owner in owners if isinstance(owner, Trainer)), None)
+        if trainer is not None and sentinel_of(trainer) is self:  # Of two Sentinels, the first does the work.
+            self._preflight_only(trainer, "its training loop is not the one that Sentinel knows")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._run:
@@ -102,14 +102,11 @@ class Sentinel(TrainerCallback):
         if self._run:
             self._run.checkpoints.note_saved()
 
-    def _preflight_only(self, reason: str) -> None:
+    def _preflight_only(self, trainer: Any, reason: str) -> None:
         if not self._told_of_limits:
             log.warning("the guard and the diagnosis are off for this Trainer, as %s; the preflight still runs", reason)
         self._told_of_limits, report = True, Report()
         with survived("the preflight could not be run; training goes on"):
-            trainer = next(
-                value for frame in inspect.stack(0) if isinstance(value := frame.frame.f_locals.get("self"), Trainer)
-            )
             if self._config.preflight:
                 report = api.preflight(trainer, ignore=self._config.ignore, excerpts=self._config.excerpts)
         if not report.ok and self._config.on_bad_row != "warn":
@@ -121,7 +118,11 @@ class Sentinel(TrainerCallback):
         """The inner loop is the attempt: `model_init` has run by then, and `auto_find_batch_size` repeats it."""
 
         def inner_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            where = {"resumed_from": kwargs.get("resume_from_checkpoint"), "trial": kwargs.get("trial")}
+            where = {
+                "training": True,
+                "resumed_from": kwargs.get("resume_from_checkpoint"),
+                "trial": kwargs.get("trial"),
+            }
             return self._watch(
                 trainer, lambda: datasets_of(trainer), functools.partial(original, *args, **kwargs), **where
             )

@@ -147,9 +147,9 @@ class Endings:
             return
         with survived("the crash could not be diagnosed"), suppress(KeyboardInterrupt):
             failure = Failure.of(error)
-            if failure.kind != "device" and any(
-                frame.name == "call_event" for frame in traceback.extract_tb(error.__traceback__)
-            ):
+            callers = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+            innermost = next((name for name in reversed(callers) if name in ("call_event", "evaluation_loop")), None)
+            if failure.kind != "device" and innermost == "call_event":
                 recorder.mark("between steps")  # Another callback raised.
             recorder.end("failed", failure)
             if failure.kind == "peer" or (retried and failure.kind == "memory") or not recorder.working:

@@ -124,6 +124,7 @@ class _WatchedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         attempt, recorder, tap = self.attempt, self.attempt.recorder, self._tap
+        tap.armed = True
         for batch in self._loader if is_prepared(self._loader) else tap:
             self._steps = recorder.step = self._steps + 1
             envelopes = tap.take(1)

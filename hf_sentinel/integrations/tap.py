@@ -76,10 +76,16 @@ class _NumberedDataset:
             fetch_all = getattr(self._dataset, "__getitems__", None)
             fetched = fetch_all(indices) if fetch_all else [self._dataset[index] for index in indices]
         except Exception as error:
-            envelope.fail("dataset", error).unreadable = [index for index in envelope.ids or () if self._raises(index)]
+            envelope.fail("dataset", error).unreadable = self._unreadable(envelope.ids or [])
             return rows
         envelope.batch = fetched
         return rows
+
+    def _unreadable(self, ids: list[int]) -> list[int]:
+        """None are to blame unless another row can be read now: a lost mount fails them all."""
+        failing = [index for index in ids if self._raises(index)]
+        others = [*(index for index in ids if index not in failing), *range(3)]
+        return failing if any(not self._raises(index) for index in others if index not in failing) else []
 
     def _raises(self, index: int) -> bool:
         try:
@@ -122,7 +128,8 @@ class RowEncoder:
             if self._heavy:
                 content = self._encoder.encode([lightened(row) for row in rows])
             if isinstance(rows, list) and len(content) <= self._budget:
-                envelope.rows, envelope.rows_exact = content, self._encoder.exact
+                envelope.rows = content
+                envelope.rows_exact = self._encoder.exact and type(rows[0]) in (dict, list, tuple)
 
 
 class _SealingCollator:
@@ -170,16 +177,25 @@ class Tap:
         self.streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
         self.announces_fetches = self._twin is not loader and not self.streamed and not loader.num_workers
         self.split, self.epoch = "train", 0
+        self.armed = False
+        """The next pass is the run's own. Any other, such as a callback's look at a batch, is only passed on."""
         self.passed_over = 0
         """Batches that a resumed stream reads and throws away."""
         self.per_step = 1
         """Batches that make up one yielded batch: a dispatcher reads one for each rank."""
 
     def __iter__(self) -> Iterator[Any]:
-        self.pending.clear()
         return self._opened(iter(self._twin))
 
     def _opened(self, items: Iterator[Any]) -> Iterator[Any]:
+        watched, self.armed = self.armed, False
+        if not watched:
+            for item in items:
+                if isinstance(item, Envelope) and item.failed:
+                    item.reraise()
+                yield item.batch if isinstance(item, Envelope) else item
+            return
+        self.pending.clear()
         position = count = 0
         while True:
             _fetch_listeners[os.getpid()] = self._on_fetch

@@ -3,18 +3,18 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
+from hf_sentinel.contract.declared import is_own
 from hf_sentinel.failure import NON_FINITE_GRADIENTS
 from hf_sentinel.integrations.attempt import Attempt
 from hf_sentinel.integrations.checkpoints import Checkpoints
 from hf_sentinel.integrations.config import Config
-from hf_sentinel.integrations.evaluation import watched_evaluation
+from hf_sentinel.integrations.evaluation import Evaluations
 from hf_sentinel.integrations.gradients import Boundary, GradientWatch, running_statistics
 from hf_sentinel.integrations.patches import Patches
 from hf_sentinel.integrations.skipping import Skip
@@ -44,11 +44,12 @@ class TrainerRun:
         trainer: Any,
         datasets: dict[str, Any],
         *,
+        training: bool = False,
         resumed_from: str | None = None,
         trial: Any = None,
     ) -> None:
         self.trainer, self._config, self._resumed_from = trainer, config, resumed_from
-        self._training = "train" in datasets
+        self._training = training
         self.pipeline = Pipeline(trainer, datasets)
         self.attempt = Attempt(
             config,
@@ -61,7 +62,9 @@ class TrainerRun:
         self.attempt.endings.passing = not self._training
         self._recorder, self.patches = self.attempt.recorder, Patches()
         self._sharded = bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
-        self._gradients = GradientWatch(trainer.model, may_defer=config.on_bad_row == "stop" and not self._sharded)
+        hooks = {getattr(callback, "on_pre_optimizer_step", len) for callback in trainer.callback_handler.callbacks}
+        may_defer = config.on_bad_row == "stop" and not self._sharded and not any(map(is_own, hooks))
+        self._gradients = GradientWatch(trainer.model, may_defer=may_defer)
         self._snapshots = Snapshots(
             self._recorder.path, config.snapshot_steps if not self._sharded and self.attempt.ranks.rank == 0 else 0
         )
@@ -97,7 +100,9 @@ class TrainerRun:
         if self._resumed_from:
             self.attempt.endings.mention_changed_length(self._resumed_from, self.attempt.rows)
         around = self.patches.around
-        around(trainer, "evaluation_loop", partial(watched_evaluation, self.attempt, trainer))
+        evaluations = Evaluations(self.attempt, trainer)
+        around(trainer, "get_eval_dataloader", evaluations.get_dataloader)
+        around(trainer, "evaluation_loop", evaluations.loop)
         if not self._training:
             return
         self.attempt.save_checkpoint = self._save_checkpoint
@@ -105,11 +110,13 @@ class TrainerRun:
         around(trainer, "get_batch_samples", self._get_batch_samples)
         around(trainer, "training_step", self._training_step)
         around(trainer, "log", self._log)
+        around(trainer.callback_handler, "on_pre_optimizer_step", self._after_callbacks)
         around(trainer.accelerator, "backward", self._backward)
         around(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
         if self._config.preflight:
             for feed in self.pipeline.feeds.values():
-                feed.in_use = feed.scheduled
+                if not feed.scheduled:
+                    feed.excuse = lambda: "no evaluation is scheduled; evaluate() would stop on it"
             self.attempt.preflight(lambda: self.pipeline.inspection(self._config.options(), self.attempt.ranks))
 
     def close(self) -> None:
@@ -144,7 +151,7 @@ class TrainerRun:
             # A run resumed at an epoch's start loads the random state before the fetch; elsewhere, after it.
             before_fetch, self._iterator = self._random.take(), iterator
             tap, self._source = self._tap_of(iterator)
-            tap.epoch = int(trainer.state.epoch or 0)
+            tap.epoch, tap.armed = int(trainer.state.epoch or 0), True
             self._taps = [*(other for other in self._taps if other is not tap), tap]
         tap = self._taps[-1]
         batches, items = original(self._source, *args, **kwargs)
@@ -192,11 +199,19 @@ class TrainerRun:
             "bad_batches": attempt.warned_batches,
             "warnings": warnings if at_end else 0,
         }
-        if at_end or "loss" in logs:
-            logs = logs | {f"sentinel/{name}": count for name, count in counts.items() if count or at_end}
-        return original(logs, *args, **kwargs)
+        ours = {f"sentinel/{name}": count for name, count in counts.items() if at_end or (count and "loss" in logs)}
+        logged = logs | ours
+        result = original(logged, *args, **kwargs)
+        logs.update({name: value for name, value in logged.items() if name not in ours})  # train() returns this dict.
+        return result
 
-    def before_update(self) -> None:
+    def _after_callbacks(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The user's own callback may clear bad gradients, and then there is nothing to stop for."""
+        control = original(*args, **kwargs)
+        self._before_update()
+        return control
+
+    def _before_update(self) -> None:
         trainer, boundary, ruinous = self.trainer, self._boundary, False
         # A scaler skips its own overflows, and DeepSpeed has already stepped.
         if (

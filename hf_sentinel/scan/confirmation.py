@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Confirmation:
     def confirm(self, key: Key, rows: np.ndarray) -> tuple[np.ndarray, str | None]:
         """The rows whose fault survives collation, and why it is only a warning if it has become one."""
         rule = rule_named(key.rule)
-        if key.rule in ("malformed-row", "truncated-rows", "mixed-padding-sides"):
+        if key.rule in ("truncated-rows", "mixed-padding-sides"):
             return rows, None  # No single collated row can show these.
         order = np.random.default_rng(0).permutation(len(rows))
         deadline = time.monotonic() + _SECONDS_PER_ERROR
@@ -73,7 +74,9 @@ class Confirmation:
 
     def _survives(self, key: Key, row: int) -> bool:
         batch = self._feed.batch([row])
-        if batch is None or isinstance(batch, Exception):
+        if _refused(batch) and self._feed.batch_size != 1 and self._sound_row is not None:
+            batch = self._feed.batch([row, self._sound_row])  # A collator that drops the row had nothing left.
+        if _refused(batch):
             return key.certain
         chunk = self._chunk(batch)
         if key.rule == "null-value" and key.column in self._guard.checker.contract.depths and not chunk.has(key.column):
@@ -82,14 +85,19 @@ class Confirmation:
             found.is_error if key.certain else found.rule.name == key.rule for found in self._guard.checker.check(chunk)
         )
 
+    @cached_property
+    def _sound_row(self) -> int | None:
+        rows = (number for numbers, _, _ in self._sample for number in numbers)
+        return next((row for row in rows if self._passes([row])), None)
+
+    def _passes(self, rows: list[int]) -> bool:
+        batch = self._feed.batch(rows)
+        return not _refused(batch) and not self._guard.checker.errors(host_arrays(batch), self._feed.training)
+
     def _harmless_in_company(self, key: Key, row: int) -> bool:
-        if not rule_named(key.rule).passes_in_company or self._feed.batch_size == 1:
+        if not rule_named(key.rule).passes_in_company or self._feed.batch_size == 1 or self._sound_row is None:
             return False
-        other = next((n for numbers, _, _ in self._sample for n in numbers if not self._survives(key, n)), row)
-        pair = self._feed.batch([row, other])
-        return not isinstance(pair, Exception) and not self._guard.checker.errors(
-            host_arrays(pair), self._feed.training
-        )
+        return self._passes([row, self._sound_row])
 
     def _proven(self, rows: np.ndarray) -> np.ndarray:
         """Under the user's own model or loss, the rows that a probe fails on."""
@@ -97,9 +105,7 @@ class Confirmation:
             return rows
         tried = rows[:: -(-len(rows) // _MOST_PROBED)]
         batches = {row: self._feed.batch([row]) for row in tried}
-        collated = {
-            row: batch for row, batch in batches.items() if batch is not None and not isinstance(batch, Exception)
-        }
+        collated = {row: batch for row, batch in batches.items() if not _refused(batch)}
         verdicts = self._guard.proven(list(collated.values()), self._feed.training) if collated else []
         passed = [row for row, proven in zip(collated, verdicts) if not proven]
         return np.setdiff1d(tried, passed) if passed else rows
@@ -148,3 +154,7 @@ class Confirmation:
         elif not isinstance(batch, Exception) and not self._guard.proven([batch], self._feed.training)[0]:
             downgrade(finding, _NOT_REJECTED)
         return finding
+
+
+def _refused(batch: Any) -> bool:
+    return batch is None or isinstance(batch, Exception)

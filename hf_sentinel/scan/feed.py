@@ -3,7 +3,7 @@
 import copy
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,9 +35,10 @@ class Collator:
 
 def _private(row: Any) -> Any:
     """Collators pop keys and extend lists in place."""
-    if not hasattr(row, "items"):
-        return copy.copy(row)
-    return {name: value.clone() if hasattr(value, "clone") else copy.copy(value) for name, value in row.items()}
+    own = copy.copy(row)
+    for name, value in list(own.items()) if isinstance(own, MutableMapping) else ():
+        own[name] = value.clone() if hasattr(value, "clone") else copy.copy(value)
+    return own
 
 
 @dataclass(kw_only=True)
@@ -50,8 +51,8 @@ class Feed:
     training: bool = True
     scheduled: bool = True
     """False for an evaluation set that `train()` will not touch."""
-    in_use: bool = True
-    """False if its errors should not stop the run that is starting."""
+    excuse: Callable[[], str | None] = lambda: None
+    """Why the run may never meet these rows as they are, so that their errors only warn."""
     shuffled: bool = True
     """Any rows may meet in a batch, so a failure of some together is certain to happen."""
     kept_columns: Sequence[str] | None = None

@@ -120,8 +120,9 @@ class Inspection(Survey):
             findings.append(finding)
         if confirmation:
             findings += confirmation.sampled_findings(findings)
-        for finding in findings if feed and not feed.in_use else ():
-            downgrade(finding, "no evaluation is scheduled; evaluate() would stop on it")
+        if feed and any(finding.severity == "error" for finding in findings) and (excuse := feed.excuse()):
+            for finding in findings:
+                downgrade(finding, excuse)
         return findings
 
     def _confirmation(self, name: str, totals: Totals) -> "Confirmation | None":

@@ -3,11 +3,14 @@
 import inspect
 import types
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from hf_sentinel.contract.declared import is_own
 from hf_sentinel.contract.live import LiveModel
 from hf_sentinel.contract.vocabulary import find_tokenizer
+from hf_sentinel.probe.capsule import unpatched
 from hf_sentinel.probe.isolation import undisturbed
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.scan.feed import Collator, Feed
@@ -72,12 +75,24 @@ class Pipeline:
             scheduled=training or args.eval_strategy != "no" or args.eval_on_start,
             shuffled=training and not grouped and not self._overrides("_get_train_sampler"),
             kept_columns=kept,
+            excuse=partial(self._excuse, training, seen),
             unguarded_decode=not training and _decodes_unguarded(trainer.compute_metrics),
         )
         if self._filtered_by_trl(dataset):
             feed.user_rows = dataset._indices.column(0).to_numpy()
             feed.dropped = (len(dataset.data) - len(dataset), len(dataset.data))
         return feed
+
+    def _excuse(self, training: bool, dataset: Any) -> str | None:
+        trainer = self.trainer
+        if not training and any(is_own(unpatched(getattr(trainer, name))) for name in ("evaluate", "evaluation_loop")):
+            return "your own evaluate() may change the rows, so the guard will decide"
+        sampler = "_get_train_sampler" if training else "_get_eval_sampler"
+        if self._overrides(sampler):
+            with undisturbed(), suppress(TypeError):
+                if len(getattr(trainer, sampler)(dataset)) < len(dataset):
+                    return "your sampler leaves rows out, so the guard will decide"
+        return None
 
     def _overrides(self, *methods: str) -> bool:
         from transformers import Trainer
