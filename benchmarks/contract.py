@@ -31,7 +31,8 @@ class Stop(hf.TrainerCallback):
 name = "distilbert/distilgpt2"
 tokenizer = hf.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
 model = hf.AutoModelForCausalLM.from_pretrained(name)
-trainer = tiny.trainer(sys.argv[1], model, tiny.causal_rows(), Sentinel(), Stop(),
+rows = [{"input_ids": [5, 6, 50256], "labels": [5, 6, 50256]}] * 8  # Few and healthy, to leave the scan aside.
+trainer = tiny.trainer(sys.argv[1], model, rows, Sentinel(), Stop(),
     collator=hf.DataCollatorForSeq2Seq(tokenizer), extra={"processing_class": tokenizer})
 started = time.perf_counter()
 trainer.train()

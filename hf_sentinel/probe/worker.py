@@ -72,7 +72,8 @@ class Worker:
         if self._hosting:
             return
         if not (self._server and self._server.alive):
-            self._server = _idle.pop() if _idle and not self._gpu else _Server(self._gpu)
+            warm = _idle.pop() if _idle and not self._gpu else None
+            self._server = warm if warm and warm.alive else _Server(self._gpu)
         try:
             self._ask(("host", *self._recipe), timeout)
         except (ProbeError, InputError):
