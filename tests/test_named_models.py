@@ -118,8 +118,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path, cli):
     assert cli(*words, "--trust-remote-code").exit_code == 1
 
 
-def test_an_unknown_model_is_one_line_and_exit_two(tmp_path, cli, caplog):
-    caplog.set_level("WARNING", "hf_sentinel")
+def test_an_unknown_model_is_one_line_and_exit_two(tmp_path, cli):
     (tmp_path / "rows.jsonl").write_text('{"input_ids": [5]}\n')
     result = cli("preflight", tmp_path / "rows.jsonl", "--model", tmp_path)
     assert (result.exit_code, result.stderr) == (

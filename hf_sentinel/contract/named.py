@@ -1,6 +1,7 @@
 """The contract of a model given by name or folder. From the cache it needs neither torch nor transformers."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,8 @@ def named_contract(request: Request, samples: Sequence[Mapping[str, Any]]) -> tu
 
     from hf_sentinel.probe.worker import ProbeDied, ProbeError, Worker
 
-    log.info("measuring %s, once (no weights are fetched)", request.model or request.tokenizer)
+    if sys.stderr and sys.stderr.isatty():  # It explains a wait; in a log, an error should stand alone.
+        log.info("measuring %s, once (no weights are fetched)", request.model or request.tokenizer)
     try:
         with Worker("hf_sentinel.contract.checkpoint:CheckpointProbe", request) as worker:
             contract, vocabulary, files = worker.call("measure", samples, timeout=_SECONDS)
