@@ -3,6 +3,7 @@
 python -m benchmarks.step
 """
 
+import multiprocessing
 import os
 import statistics
 import tempfile
@@ -14,7 +15,6 @@ import transformers as hf
 from datasets import Dataset
 
 from hf_sentinel import Sentinel
-from hf_sentinel.probe.worker import kept_warm
 from hf_sentinel.ranks import Ranks
 from tests.support import tiny
 from tests.support.processes import on_two_ranks
@@ -42,6 +42,49 @@ class Clock(hf.TrainerCallback):
         self.ticks.append(time.perf_counter())
 
 
+class Turns(Clock):
+    """Waits after each turn of steps while the other run has its own, so that both meet the same machine."""
+
+    def __init__(self, pipe, steps):
+        super().__init__()
+        self.pipe, self.steps = pipe, steps
+
+    def on_step_end(self, *args, **kwargs):
+        super().on_step_end()
+        if len(self.ticks) == self.steps:
+            self.pipe.send(np.diff(self.ticks[2:]).mean())  # The first steps of a turn warm the caches again.
+            self.pipe.recv()
+            self.ticks = []
+
+
+def train(pipe, rows, watched, collator, steps, turns):
+    callbacks = [*[Sentinel()] * watched, Turns(pipe, steps)]
+    arguments = {"per_device_train_batch_size": 8, "max_steps": steps * turns, "logging_steps": 10**6}
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.trainer(folder, Free(), rows, *callbacks, collator=collator, **arguments).train()
+
+
+def in_turns(rows, collator, steps, turns):
+    """The plain step and what Sentinel adds: the mean step of each turn, and then the median over the turns."""
+    runs, context = [], multiprocessing.get_context("spawn")
+    for watched in (0, 1):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=train, args=(theirs, rows, watched, collator, steps, turns))
+        process.start()
+        theirs.close()
+        ours.recv()
+        runs.append((process, ours))
+    pairs = [[pipe.send(None) or pipe.recv() for _, pipe in runs] for _ in range(turns - 1)]
+    for process, pipe in runs:
+        pipe.send(None)
+        process.join()
+    return plain_and_added(pairs)
+
+
+def plain_and_added(pairs):
+    return statistics.median(plain for plain, _ in pairs), statistics.median(ours - plain for plain, ours in pairs)
+
+
 def step_seconds(model, rows, watched, **arguments):
     clock = Clock()
     with tempfile.TemporaryDirectory() as folder:
@@ -49,9 +92,10 @@ def step_seconds(model, rows, watched, **arguments):
     return float(np.median(np.diff(clock.ticks[5:])))
 
 
-def compare(model, rows, rounds=5, **arguments):
-    pairs = [[step_seconds(model, rows, watched, **arguments) for watched in (0, 1)] for _ in range(rounds)]
-    return statistics.median(plain for plain, _ in pairs), statistics.median(ours - plain for plain, ours in pairs)
+def compare(model, rows, rounds, **arguments):
+    return plain_and_added(
+        [[step_seconds(model, rows, watched, **arguments) for watched in (0, 1)] for _ in range(rounds)]
+    )
 
 
 def agreement():
@@ -76,7 +120,7 @@ def main():
         ("DataCollatorForSeq2Seq", hf.DataCollatorForSeq2Seq(tiny.tokenizer())),
         ("default collator", hf.default_data_collator),
     ):
-        plain, added = compare(Free, text, collator=collator, per_device_train_batch_size=8, max_steps=400)
+        plain, added = in_turns(text, collator, steps=50, turns=60)
         print(
             f"8 x 128 tokens, {name}: +{added * 1e6:.0f} us on a {plain * 1e3:.2f} ms step, {added / plain:.1%}",
             flush=True,
@@ -84,9 +128,7 @@ def main():
     audio = Dataset.from_dict({"input_features": list(rng.standard_normal((32, 80, 3000), np.float32))}).with_format(
         "torch"
     )
-    plain, added = compare(
-        Free, audio, rounds=3, collator=hf.default_data_collator, per_device_train_batch_size=8, max_steps=24
-    )
+    plain, added = in_turns(audio, hf.default_data_collator, steps=8, turns=10)
     print(
         f"8 Whisper clips: +{added * 1e3:.1f} ms on a {plain * 1e3:.0f} ms step, {added * 1e3 / 7.68:.2f} ms per MB",
         flush=True,
@@ -96,5 +138,4 @@ def main():
 
 
 if __name__ == "__main__":
-    with kept_warm():
-        main()
+    main()

@@ -39,7 +39,7 @@ def warn_of_fault(consequence: str, error: BaseException) -> None:
 
 @contextmanager
 def survived(consequence: str) -> Iterator[None]:
-    """Turn a fault of our own into one warning, so that the user's run goes on."""
+    """Turn a fault of our own into one warning, so that the user's run goes on. Too slow for every step."""
     try:
         yield
     except Exception as error:

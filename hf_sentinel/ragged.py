@@ -1,7 +1,7 @@
 """A column of rows as flat values plus offsets: the one shape that every rule reads."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, UserDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -206,6 +206,24 @@ def as_numpy(value: Any) -> np.ndarray:
         return value.numpy()
     except (TypeError, RuntimeError):  # bfloat16, or a tensor that requires a gradient
         return value.detach().cpu().float().numpy() if value.is_floating_point() else value.cpu().numpy()
+
+
+def entries_of(batch: Any) -> dict[str, Any] | None:
+    """A batch as a plain dict, since a BatchEncoding looks each key up in Python. None if it is no mapping."""
+    if type(batch) is dict:
+        return batch
+    if isinstance(batch, UserDict):
+        return batch.data
+    return dict(batch) if isinstance(batch, Mapping) else None
+
+
+def all_within(array: np.ndarray, low: int | None, high: int | None, allowed: Sequence[int]) -> bool:
+    """True only if each value is in `low <= v < high` or allowed. On one batch `argmax` is quicker than `max`."""
+    if high is not None and not array.item(array.argmax()) < high:
+        return False
+    if low is None or (least := array.item(array.argmin())) >= low:
+        return True
+    return least in allowed and np.count_nonzero(array < low) == np.count_nonzero(array == least)
 
 
 def _cell(row: Any, depth: int = 0) -> tuple[np.ndarray, tuple[int, ...]] | type[str] | None:

@@ -31,6 +31,7 @@ def test_a_run_folder_of_format_1_opens_whole_and_is_diagnosed_again(tmp_path):
     (record,) = records_of(attempt_at(folder))
     assert (record.status.step, record.status.phase, record.ending.failure.kind) == (2, "forward", "index")
     assert (record.steps[2][0], record.windows[2].batches) == ([4, 5, 6, 7], [2])
+    assert record.windows[2].rng[0] == record.windows[1].rng[0] is not None
     assert recorded_rows(record.batches[1]) == tiny.causal_rows(8)[:4]
     assert decode(record.batches[2].collated)["input_ids"][1, 2] == tiny.VOCAB
     diagnosis = diagnose(folder).diagnosis

@@ -3,14 +3,18 @@
 import math
 import random
 
+import numpy as np
 import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_sentinel import preflight
+from hf_sentinel.contract import Contract, Length, Range
 from hf_sentinel.diagnosis.bisect import Flaky, Oracle, convict, minimal_set
 from hf_sentinel.recording.ring import RingWriter, frames_in, read_ring
 from hf_sentinel.recording.trust import redacted
+from hf_sentinel.rules import select
+from hf_sentinel.scan.checker import Checker
 
 VOCAB, LIMIT = 10, 5
 
@@ -82,6 +86,38 @@ def test_the_rules_equal_the_reference_under_any_chunking_slicing_and_nulls(some
             for row in finding.rows:
                 found[row].add(finding.rule)
         assert found == [reference(row) for row in some[start:]]
+
+
+def batches(values):
+    cells = st.lists(st.sampled_from(values), min_size=6, max_size=6)
+    return cells.map(lambda flat: np.reshape(flat, (2, 3)))
+
+
+@given(
+    st.fixed_dictionaries(
+        {
+            "input_ids": batches([0, 9] * 15 + [10, -1, -100]),
+            "token_type_ids": batches([0, 1] * 15 + [2, -1]),
+            "labels": batches([0, 9, -100] * 5 + [10, -1, -101, 255]),
+        }
+    ),
+    st.sampled_from([(), (-100,), (-100, -1), (255,)]),
+    st.sampled_from([2, 3]),
+)
+def test_the_guard_judges_a_batch_alike_whether_or_not_its_shapes_have_passed_before(batch, allowed, limit):
+    ranges = {
+        "input_ids": Range(high=VOCAB, source=""),
+        "token_type_ids": Range(high=2, source=""),
+        "labels": Range(high=VOCAB, allowed=allowed, source=""),
+    }
+    contract = Contract(ranges=ranges, lengths={"input_ids": Length(limit=limit, counts="unpadded", pad=0, source="")})
+    fresh, used = Checker(select(), contract), Checker(select(), contract)
+    assert not used.errors({name: np.zeros_like(array) for name, array in batch.items()}, True)
+    first, later = (
+        [(found.rule.name, found.column, found.hit.rows.tolist()) for found in checker.errors(batch, True)]
+        for checker in (fresh, used)
+    )
+    assert first == later
 
 
 def controls(size):

@@ -20,9 +20,9 @@ from hf_sentinel.messages import counted, log, survived
 from hf_sentinel.probe.worker import kept_warm
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording import anchors, formats, trust
-from hf_sentinel.recording.codec import Encoder, lightened
+from hf_sentinel.recording.codec import Encoder
 from hf_sentinel.recording.folder import RunFolder
-from hf_sentinel.recording.formats import Batch, Window
+from hf_sentinel.recording.formats import Batch
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.report import Diagnosis, Report
 from hf_sentinel.report.text import headline
@@ -207,28 +207,14 @@ class Attempt:
         )
         if self.config.record == "batches" and self.recorder.working:
             batch.rows = envelope.rows
-            with suppress(Exception):  # What cannot be encoded is collated again from its rows.
-                batch.collated, batch.exact = self._encoded(envelope.batch, self._budget - len(batch.rows or b""))
+            batch.collated, batch.exact = self._encoder.batch(envelope.batch, self._budget - len(batch.rows or b""))
         return batch
 
-    def _encoded(self, batch: Any, budget: int) -> tuple[bytes | None, bool]:
-        if batch is None:
-            return None, False
-        self._encoder.exact = True
-        size = 0
-        if isinstance(batch, Mapping):
-            batch = dict(getattr(batch, "data", batch))  # A BatchEncoding looks each key up in Python.
-            size = sum([getattr(value, "nbytes", 0) for value in batch.values()])
-        content = self._encoder.encode(lightened(batch) if size > budget else batch)
-        return (content, self._encoder.exact) if len(content) <= budget else (None, False)
-
     def record_step(
-        self, envelopes: Sequence[Envelope], rng: bytes, rates: list[float], previous_norm: float | None
+        self, envelopes: Sequence[Envelope], rng: list[bytes], rates: list[float], previous_norm: float | None
     ) -> list[int]:
         batches = [self.recorded(envelope, "train") for envelope in envelopes]
-        numbers = [batch.number for batch in batches]
-        self.recorder.window(Window(self.recorder.step, numbers, rng, rates, previous_norm), batches)
-        return numbers
+        return self.recorder.window(batches, rng, rates, previous_norm)
 
     def settle(self, envelopes: Sequence[Envelope], tap: Tap, *, also: bool = False) -> bool:
         """Agree with the other ranks: log skips, warn, or stop. Returns whether any rank set `also`."""

@@ -15,7 +15,7 @@ class Boundary:
 
     step: int
     epoch: float | None
-    rng: bytes
+    rng: list[bytes]
     last_batch: int = 0
     statistics: list[torch.Tensor] | None = None
     scheduler: Any = None
@@ -23,7 +23,12 @@ class Boundary:
 
 
 def waits_for_device(norm: Any) -> bool:
-    return torch.is_tensor(norm) and norm.device.type == "cuda"
+    return getattr(norm, "is_cuda", False)
+
+
+def _is_fused(optimizer: Any) -> bool:
+    adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+    return adam and all(group.get("fused") for group in optimizer.param_groups)
 
 
 def running_statistics(model: Any) -> list[torch.Tensor]:
@@ -50,11 +55,11 @@ class GradientWatch:
         if norm is None:
             return False
         norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-        inner = getattr(optimizer, "optimizer", optimizer)
-        fused = isinstance(inner, torch.optim.Adam | torch.optim.AdamW) and all(
-            group.get("fused") for group in inner.param_groups
-        )
-        if self._may_defer and fused and waits_for_device(norm):
+        if (
+            self._may_defer
+            and waits_for_device(norm)
+            and _is_fused(inner := getattr(optimizer, "optimizer", optimizer))
+        ):
             self._defer(boundary, norm, inner, scheduler)
             return False
         self.last_read = float(norm)

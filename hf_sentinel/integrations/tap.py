@@ -1,10 +1,8 @@
 """Seeing each batch on the host, with the rows that it came from, without changing what a DataLoader yields."""
 
 import copy
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,9 +11,6 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from hf_sentinel.recording.codec import Encoder, decode, lightened
 from hf_sentinel.report import Finding
-
-_fetch_listeners: dict[int, Callable[[list[int]], None]] = {}
-"""By process id, so that a forked worker finds none."""
 
 
 class Envelope:
@@ -57,29 +52,30 @@ class Envelope:
         raise error
 
 
-class _Fetched(list[Any]):
-    envelope: Envelope
+class _Announcer:
+    """Told of the rows about to be read, while the run's own pass reads them in this process."""
+
+    listener: Callable[[list[int]], None] | None = None
 
 
 class _NumberedDataset:
-    def __init__(self, dataset: Any) -> None:
-        vars(self)["_dataset"] = dataset
+    def __init__(self, dataset: Any, announcer: _Announcer) -> None:
+        vars(self).update(_dataset=dataset, _announcer=announcer)
 
-    def __getitems__(self, indices: Any) -> _Fetched:
-        envelope, rows = Envelope(), _Fetched()
-        rows.envelope = envelope
-        with suppress(TypeError, ValueError):  # A sampler may yield keys of its own.
-            envelope.ids = [int(index) for index in indices]
-        if envelope.ids and (listener := _fetch_listeners.get(os.getpid())):
+    def __getitems__(self, indices: Any) -> Envelope:
+        envelope, dataset, listener = Envelope(), self._dataset, self._announcer.listener
+        try:
+            envelope.ids = list(map(int, indices))
+        except (TypeError, ValueError):  # A sampler may yield keys of its own.
+            listener = None
+        if listener and envelope.ids:
             listener(envelope.ids)
         try:
-            fetch_all = getattr(self._dataset, "__getitems__", None)
-            fetched = fetch_all(indices) if fetch_all else [self._dataset[index] for index in indices]
+            fetch_all = getattr(dataset, "__getitems__", None)
+            envelope.batch = fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
         except Exception as error:
             envelope.fail("dataset", error).unreadable = self._unreadable(envelope.ids or [])
-            return rows
-        envelope.batch = fetched
-        return rows
+        return envelope
 
     def _unreadable(self, ids: list[int]) -> list[int]:
         """None are to blame unless another row can be read now: a lost mount fails them all."""
@@ -121,7 +117,7 @@ class RowEncoder:
         return RowEncoder, (self._budget,)
 
     def fill(self, envelope: Envelope, rows: Any) -> None:
-        with suppress(Exception):  # Without its rows a batch is still guarded and replayed.
+        try:
             envelope.size, self._encoder.exact = len(rows), True
             content = b"" if self._heavy else self._encoder.encode(rows)
             self._heavy = self._heavy or len(content) > self._budget
@@ -130,6 +126,8 @@ class RowEncoder:
             if isinstance(rows, list) and len(content) <= self._budget:
                 envelope.rows = content
                 envelope.rows_exact = self._encoder.exact and type(rows[0]) in (dict, list, tuple)
+        except Exception:  # Without its rows a batch is still guarded and replayed.
+            return
 
 
 class _SealingCollator:
@@ -137,7 +135,7 @@ class _SealingCollator:
         self._collate, self._encoder = collate, RowEncoder(budget)
 
     def __call__(self, rows: Any) -> Envelope:
-        envelope = rows.envelope if isinstance(rows, _Fetched) else Envelope(rows)
+        envelope = rows if type(rows) is Envelope else Envelope(rows)
         if envelope.failed:
             return envelope
         rows, envelope.batch = envelope.batch, None
@@ -149,7 +147,7 @@ class _SealingCollator:
         return envelope
 
 
-def _twin_of(loader: Any, budget: int) -> Any:
+def _twin_of(loader: Any, budget: int, announcer: _Announcer) -> Any:
     """A shallow copy that yields envelopes; the loader itself where its rows cannot be reached safely."""
     if "sentinel_twin" in getattr(loader, "__dict__", ()):
         return loader.sentinel_twin
@@ -159,7 +157,7 @@ def _twin_of(loader: Any, budget: int) -> Any:
     twin = copy.copy(loader)
     vars(twin)["collate_fn"] = _SealingCollator(loader.collate_fn, budget)
     if not isinstance(loader.dataset, IterableDataset):
-        vars(twin)["dataset"] = _NumberedDataset(loader.dataset)
+        vars(twin)["dataset"] = _NumberedDataset(loader.dataset, announcer)
     if loader.persistent_workers:  # Starting them a second time would draw a seed that the plain run does not.
         loader.sentinel_twin = twin
     return twin
@@ -171,11 +169,12 @@ class Tap:
     def __init__(
         self, loader: Any, admit: Callable[["Tap", Envelope], bool], budget: int, on_fetch: Callable[[list[int]], None]
     ) -> None:
-        self.loader, self._admit, self._on_fetch = loader, admit, on_fetch
-        self._twin = _twin_of(loader, budget)
+        self.loader, self._admit, self._announcer = loader, admit, _Announcer()
+        self._twin = _twin_of(loader, budget, self._announcer)
         self.pending: deque[Envelope] = deque()
         self.streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
         self.announces_fetches = self._twin is not loader and not self.streamed and not loader.num_workers
+        self._on_fetch = on_fetch if self.announces_fetches else None
         self.split, self.epoch = "train", 0
         self.armed = False
         """The next pass is the run's own. Any other, such as a callback's look at a batch, is only passed on."""
@@ -198,13 +197,13 @@ class Tap:
         self.pending.clear()
         position = count = 0
         while True:
-            _fetch_listeners[os.getpid()] = self._on_fetch
+            self._announcer.listener = self._on_fetch
             try:
                 item = next(items)
             except StopIteration:
                 return
             finally:
-                _fetch_listeners.clear()
+                self._announcer.listener = None
             envelope = item if isinstance(item, Envelope) else Envelope(item)
             if self.streamed and envelope.size:
                 envelope.ids, position = list(range(position, position + envelope.size)), position + envelope.size

@@ -19,7 +19,7 @@ from hf_sentinel.integrations.gradients import Boundary, GradientWatch, running_
 from hf_sentinel.integrations.patches import Patches
 from hf_sentinel.integrations.skipping import Skip
 from hf_sentinel.integrations.tap import Envelope, Tap, is_prepared
-from hf_sentinel.messages import survived
+from hf_sentinel.messages import survived, warn_of_fault
 from hf_sentinel.recording.anchors import Snapshots
 from hf_sentinel.recording.folder import NAME
 from hf_sentinel.recording.randomness import RandomState, restore_rng
@@ -159,13 +159,15 @@ class TrainerRun:
         rng = self._random.take()
         self._boundary = Boundary(step=recorder.step, epoch=trainer.state.epoch, rng=before_fetch or rng)
         self._waiting.clear()
-        with survived("this step was not recorded"):
+        try:
             rates = [float(group["lr"]) for group in trainer.optimizer.param_groups]
             numbers = self.attempt.record_step(envelopes, rng, rates, self._gradients.last_read)
             own = slice(tap.per_step - 1, None, tap.per_step)
             self._waiting.extend(zip(numbers[own], [envelope.weightless for envelope in envelopes[own]]))
             self._boundary.last_batch = max(numbers, default=0)
             self._boundary.statistics = [buffer.clone() for buffer in self._statistics]
+        except Exception as error:
+            warn_of_fault("this step was not recorded", error)
         if self.attempt.settle(envelopes, tap, also=self._gradients.deferred(wait=False) is not None):
             self.stop_if_frozen()
         for batch, envelope in zip(batches, envelopes):
@@ -221,8 +223,10 @@ class TrainerRun:
             or trainer.is_deepspeed_enabled
         ):
             return
-        with survived("the gradients of this step were not checked"):
+        try:
             ruinous = self._gradients.is_ruinous(boundary, trainer.optimizer, trainer.lr_scheduler, self._sharded)
+        except Exception as error:
+            warn_of_fault("the gradients of this step were not checked", error)
         if not ruinous:
             return
         if self._config.on_bad_row == "warn":

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.msgpack import Ext
 
-from hf_sentinel.ragged import as_numpy
+from hf_sentinel.ragged import as_numpy, entries_of
 
 _ARRAY, _IMAGE, _OPAQUE = 1, 2, 3
 _encode = msgspec.msgpack.Encoder().encode
@@ -32,7 +34,7 @@ class _Outline:
         if isinstance(value, list):
             self.origin, self.dtype, self.shape = "list", "<f4", _list_shape(value)
         else:
-            self.origin, self.dtype, self.shape = _origin(value), "<f4", tuple(value.shape)
+            self.origin, self.dtype, self.shape = _origin(value.dtype), "<f4", tuple(value.shape)
 
 
 class Encoder:
@@ -42,28 +44,46 @@ class Encoder:
         self._encoder = msgspec.msgpack.Encoder(enc_hook=self._encode_other)
         self.encode = self._encoder.encode
 
+    def batch(self, batch: Any, budget: int) -> tuple[bytes | None, bool]:
+        """A collated batch within the budget, and whether it is exact. None if it must be collated again."""
+        self.exact, size = True, 0
+        try:
+            if (entries := entries_of(batch)) is not None:
+                batch = entries
+                for value in entries.values():
+                    size += getattr(value, "nbytes", 0)
+            content = self.encode(lightened(batch) if size > budget else batch)
+        except Exception:
+            return None, False
+        return (content, self.exact) if batch is not None and len(content) <= budget else (None, False)
+
     def _encode_other(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) or getattr(value, "is_cpu", False):
+        if getattr(value, "is_cpu", False) or isinstance(value, np.ndarray):
             array = as_numpy(value)
             if array.dtype.kind not in "biuf":
                 return array.tolist()
             raw = array.data if array.flags.c_contiguous else array.tobytes()
-            return msgspec.msgpack.Ext(_ARRAY, _encode((_origin(value), array.dtype.str, array.shape, raw)))
+            return Ext(_ARRAY, _encode((*_type_names(value.dtype, array.dtype), array.shape, raw)))
         if isinstance(value, Mapping):
             return dict(value)
         if isinstance(value, np.generic):
             return value.item()
         if type(value).__module__.startswith("PIL.") and hasattr(value, "tobytes"):
             value = value.convert("RGBA") if value.mode == "P" else value
-            return msgspec.msgpack.Ext(_IMAGE, msgspec.msgpack.encode((value.mode, value.size, value.tobytes())))
+            return Ext(_IMAGE, msgspec.msgpack.encode((value.mode, value.size, value.tobytes())))
         self.exact = False
         if isinstance(value, _Outline):
-            return msgspec.msgpack.Ext(_ARRAY, _encode((value.origin, value.dtype, value.shape, None)))
-        return msgspec.msgpack.Ext(_OPAQUE, type(value).__name__.encode())
+            return Ext(_ARRAY, _encode((value.origin, value.dtype, value.shape, None)))
+        return Ext(_OPAQUE, type(value).__name__.encode())
 
 
-def _origin(value: Any) -> str:
-    return "numpy" if isinstance(value, np.ndarray) else str(value.dtype)
+def _origin(dtype: Any) -> str:
+    return "numpy" if isinstance(dtype, np.dtype) else str(dtype)
+
+
+@cache
+def _type_names(given: Any, stored: np.dtype) -> tuple[str, str]:
+    return _origin(given), stored.str
 
 
 def _list_shape(value: Any) -> tuple[int, ...]:

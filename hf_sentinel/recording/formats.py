@@ -104,7 +104,8 @@ class Window(Struct, array_like=True, tag=1):
 
     step: int
     batches: list[int]
-    rng: bytes
+    rng: list[bytes | None]
+    """Python's, numpy's, the host's and the device's. None for one that is as in the window before."""
     rates: list[float]
     previous_norm: float | None = None
     """The gradient norm of the step before, by which a replay is shown to be faithful."""

@@ -114,7 +114,18 @@ class Record:
 
     @cached_property
     def windows(self) -> dict[int, Window]:
-        return {frame.step: frame for frame in self._ring if isinstance(frame, Window)}
+        """By step, each with its whole random state. One whose state went with a lost frame is left out."""
+        windows: dict[int, Window] = {}
+        before = None
+        for window in self._ring:
+            if not isinstance(window, Window):
+                continue
+            if before and window.step - before.step in (0, 1):
+                window.rng = [old if part is None else part for part, old in zip(window.rng, before.rng)]
+            if None not in window.rng:
+                windows[window.step] = window
+            before = window
+        return windows
 
     @cached_property
     def steps(self) -> dict[int, tuple[list[int], int]]:

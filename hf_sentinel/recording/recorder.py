@@ -56,6 +56,8 @@ class Recorder:
         self._writers: list[RingWriter] = []
         self._stacks: StackDumps | None = None
         self._checkpoints: dict[int, str] = {}
+        self._rng: list[bytes] = []
+        self._whole_rng_at = 0
 
     @_harmless
     def open(self, **facts: Any) -> None:
@@ -113,16 +115,32 @@ class Recorder:
     def batch(self, batch: Batch) -> None:
         self._ring.write(_encode(batch))
 
-    @_harmless
-    def window(self, window: Window, batches: Sequence[Batch]) -> None:
+    def window(self, batches: Sequence[Batch], rng: list[bytes], rates: list[float], norm: float | None) -> list[int]:
+        """Record the step that is about to begin. Returns the numbers of its batches."""
+        numbers: list[int] = []
         ids: list[int] = []
         digest = 0
         for batch in batches:
-            self._ring.write(_encode(batch))
+            numbers.append(batch.number)
             ids += batch.ids or ()
             digest = xxhash.xxh3_64_intdigest(batch.rows or batch.collated or b"", digest)
-        self._ring.write(_encode(window))
-        self._steps.write(_encode((window.step, ids, digest)))
+        if self._writers:
+            try:
+                for batch in batches:
+                    self._ring.write(_encode(batch))
+                self._ring.write(_encode(Window(self.step, numbers, self._moved(rng), rates, norm)))
+                self._steps.write(_encode((self.step, ids, digest)))
+            except Exception as error:
+                self.give_up(error)
+        return numbers
+
+    def _moved(self, rng: list[bytes]) -> list[bytes | None]:
+        """Only the parts that changed, but all of them often enough that the ring's oldest steps can be read."""
+        before, self._rng = self._rng, rng
+        if self._ring.written >= self._whole_rng_at:
+            self._whole_rng_at = self._ring.written + self.capacity // 64
+            return list(rng)
+        return [None if part == old else part for part, old in zip(rng, before)]
 
     @_harmless
     def spares(self, batches: Sequence[Batch]) -> None:

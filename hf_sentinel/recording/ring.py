@@ -13,27 +13,46 @@ import xxhash
 
 _MAGIC = b"\xf0SNT"
 _HEADER = struct.Struct("<4sIQQ")  # magic, length, sequence number, checksum seeded with that number
+_pack, _checksum = _HEADER.pack, xxhash.xxh3_64_intdigest
+_GROWTH = 1 << 20
+_SMALL_FRAME = 1 << 17
 
 
 class RingWriter:
     def __init__(self, path: Path, capacity: int) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
         self._capacity = capacity
-        self._offset = self._number = 0
+        self._offset = self._number = self._size = self._earlier_laps = 0
+
+    @property
+    def written(self) -> int:
+        return self._earlier_laps + self._offset
 
     def write(self, content: bytes) -> None:
-        self._number += 1
-        frame = (
-            _HEADER.pack(_MAGIC, len(content), self._number, xxhash.xxh3_64_intdigest(content, self._number)) + content
-        )
-        if self._offset + len(frame) > self._capacity:
-            self._offset = 0
+        self._number = number = self._number + 1
+        frame = _pack(_MAGIC, len(content), number, _checksum(content, number)) + content
+        if self._offset + len(frame) > self._size:
+            self._make_room(len(frame))
         if _write_at(self._file, frame, self._offset) != len(frame):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._offset += len(frame)
 
+    def _make_room(self, length: int) -> None:
+        """Growing a file costs several times more than overwriting it, so it grows ahead of small frames."""
+        if self._offset + length > self._capacity:
+            self._offset, self._earlier_laps = 0, self.written
+        end = self._offset + length
+        if end > self._size and length < _SMALL_FRAME:
+            end = max(end, min((end // _GROWTH + 1) * _GROWTH, self._capacity))
+            _write_at(self._file, bytes(end - self._size), self._size)
+        self._size = max(self._size, end)
+
     def close(self) -> None:
-        os.close(self._file)
+        try:
+            if not self._earlier_laps:
+                os.ftruncate(self._file, self._offset)
+        finally:
+            os.close(self._file)
 
 
 def _seek_and_write(file: int, content: bytes, offset: int) -> int:
@@ -61,7 +80,7 @@ def _frames(content: bytes) -> Iterator[tuple[int, memoryview]]:
     while 0 <= at <= len(content) - _HEADER.size:
         _, length, number, checksum = _HEADER.unpack_from(content, at)
         end = at + _HEADER.size + length
-        whole = end <= len(content) and xxhash.xxh3_64_intdigest(view[at + _HEADER.size : end], number) == checksum
+        whole = end <= len(content) and _checksum(view[at + _HEADER.size : end], number) == checksum
         if whole:
             yield number, view[at + _HEADER.size : end]
         at = content.find(_MAGIC, end if whole else at + 1)

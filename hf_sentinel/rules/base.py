@@ -6,9 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hf_sentinel.contract import Contract
+from hf_sentinel.contract import Contract, Range
 from hf_sentinel.ragged import Ragged
 from hf_sentinel.report.data import Severity
+
+ANY_VALUE = Range(low=None, high=None, source="")
 
 
 class Chunk:
@@ -108,6 +110,10 @@ class Rule:
 
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
         raise NotImplementedError
+
+    def safe_range(self, column: str, chunk: Chunk, contract: Contract) -> Range | None:
+        """Optional, for the guard's speed: a batch of these shapes surely passes if the column is in this range."""
+        return ANY_VALUE if self.shapes_only else None
 
     def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:
         """Given the rows found for each variant in a whole split, the variants to report."""

@@ -8,7 +8,7 @@ Fix: bring the values into the range, or remove the column if the model does not
 
 from collections.abc import Iterable
 
-from hf_sentinel.contract import Contract
+from hf_sentinel.contract import Contract, Range
 from hf_sentinel.contract.limits import holds_tokens
 from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, every_value, keep, quoted, values_where, within
 
@@ -27,6 +27,9 @@ class IndexOutOfRange(Rule):
         return values_where(
             chunk[column], chunk[column].outside(valid.low, valid.high, valid.allowed), certain=valid.certain
         )
+
+    def safe_range(self, column: str, chunk: Chunk, contract: Contract) -> Range | None:
+        return contract.ranges.get(column)
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:
         valid = contract.ranges[seen.column]

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hf_sentinel.contract import Contract, tasks
+from hf_sentinel.contract import Contract, Range, tasks
 from hf_sentinel.contract.limits import IGNORED
 from hf_sentinel.messages import listed
 from hf_sentinel.rules.base import (
@@ -65,6 +65,9 @@ class LabelOutOfRange(Rule):
         ids, labels = chunk.lined_up("input_ids", "labels")
         if (bad_ids := ids.outside(valid.low, valid.high, valid.allowed)) is not None:
             flags[np.repeat(same, chunk["labels"].sizes)] &= ~(bad_ids & (ids.values == labels.values))
+
+    def safe_range(self, column: str, chunk: Chunk, contract: Contract) -> Range | None:
+        return contract.ranges.get(column)
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:
         if seen.column not in contract.ranges:

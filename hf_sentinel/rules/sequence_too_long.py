@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hf_sentinel.contract import Contract, Length
+from hf_sentinel.contract import Contract, Length, Range
 from hf_sentinel.ragged import Ragged
-from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, cell, keep, quoted
+from hf_sentinel.rules.base import ANY_VALUE, Advice, Chunk, Hit, Rule, Seen, cell, keep, quoted
 
 
 class SequenceTooLong(Rule):
@@ -33,6 +33,9 @@ class SequenceTooLong(Rule):
             over |= chunk[column].lengths > length.padded_limit
         rows = np.flatnonzero(over)
         return [Hit(rows, np.full(len(rows), length.limit), length.certain)]
+
+    def safe_range(self, column: str, chunk: Chunk, contract: Contract) -> Range | None:
+        return ANY_VALUE if chunk[column].longest <= (contract.lengths[column].limit or 0) else None
 
     def _counted(self, column: str, chunk: Chunk, length: Length) -> np.ndarray:
         """The positions that each row takes up."""

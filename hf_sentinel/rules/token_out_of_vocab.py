@@ -60,6 +60,9 @@ class TokenOutOfVocab(Rule):
         allowed = valid.allowed if column in contract.ranges else [value for value in valid.allowed if value != IGNORED]
         return values_where(chunk[column], chunk[column].outside(valid.low, valid.high, allowed), certain=valid.certain)
 
+    def safe_range(self, column: str, chunk: Chunk, contract: Contract) -> Range | None:
+        return contract.ranges.get(column)
+
     def advise(self, seen: Seen, contract: Contract) -> Advice:
         valid = token_range(seen.column, contract)
         assert valid

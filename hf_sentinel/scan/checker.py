@@ -1,13 +1,13 @@
 """Running the rules on one chunk, so that one cause gives one hit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_sentinel.contract import Contract
-from hf_sentinel.ragged import Ragged, as_numpy
-from hf_sentinel.rules.base import Chunk, Hit, Rule
+from hf_sentinel.contract import Contract, Range
+from hf_sentinel.ragged import Ragged, all_within, as_numpy, entries_of
+from hf_sentinel.rules.base import ANY_VALUE, Chunk, Hit, Rule
 
 _REMEMBERED_SHAPES = 8192
 
@@ -29,27 +29,50 @@ class Found(NamedTuple):
         return set(column.values.take(column.offsets[self.hit.rows] + self.hit.positions, mode="clip").tolist())
 
 
+class _Shortcut(NamedTuple):
+    """All that is left to check in a batch whose shapes have passed before."""
+
+    ranges: list[tuple[str, Range]]
+    rest: list[tuple[Rule, str]]
+
+
 class Checker:
     def __init__(self, rules: Sequence[Rule], contract: Contract) -> None:
         self.rules, self.contract = rules, contract
         self._plans: dict[Any, list[tuple[Rule, str]]] = {}
-        self._left_to_check: dict[Any, list[tuple[Rule, str]]] = {}
+        self._shortcuts: dict[Any, _Shortcut] = {}
 
     def check(self, chunk: Chunk) -> list[Found]:
         return _one_per_cause(self._run(self._plan(chunk), chunk))
 
     def errors(self, arrays: dict[str, np.ndarray], training: bool) -> list[Found]:
         """The errors in a batch. It runs at every step, so shapes that passed once are not judged again."""
+        shapes: tuple[Any, ...] = (training,)
+        for name, array in arrays.items():
+            shapes += (name, array.shape, array.dtype)
+        if shortcut := self._shortcuts.get(shapes):
+            for name, valid in shortcut.ranges:
+                if not all_within(arrays[name], valid.low, valid.high, valid.allowed):
+                    break
+            else:
+                if not (shortcut.rest and self._run(shortcut.rest, batch_chunk(arrays, training))):
+                    return []
         chunk = batch_chunk(arrays, training)
-        shapes = (training, *[(name, array.shape, array.dtype) for name, array in arrays.items()])
-        remaining = self._left_to_check.get(shapes)
-        if remaining is not None and not self._run(remaining, chunk):
-            return []
         plan = [step for step in self._plan(chunk) if step[0].may_fail(self.contract)]
         errors = [found for found in _one_per_cause(self._run(plan, chunk)) if found.is_error]
-        if not errors and len(self._left_to_check) < _REMEMBERED_SHAPES:
-            self._left_to_check[shapes] = [step for step in plan if not step[0].shapes_only]
+        if not errors and len(self._shortcuts) < _REMEMBERED_SHAPES:
+            self._shortcuts[shapes] = self._shortcut(plan, chunk)
         return errors
+
+    def _shortcut(self, plan: list[tuple[Rule, str]], chunk: Chunk) -> _Shortcut:
+        shortcut = _Shortcut([], [])
+        for rule, name in plan:
+            valid = rule.safe_range(name, chunk, self.contract)
+            if valid is None:
+                shortcut.rest.append((rule, name))
+            elif valid is not ANY_VALUE and chunk[name].values.size:
+                shortcut.ranges.append((name, valid))
+        return shortcut
 
     def _plan(self, chunk: Chunk) -> list[tuple[Rule, str]]:
         layout = (
@@ -94,11 +117,9 @@ def _explains(cause: Found, effect: Found, earlier: bool) -> bool:
 
 def host_arrays(batch: Any) -> dict[str, np.ndarray]:
     """The batch's tensors that can be read without waiting for a device."""
-    if not isinstance(batch, Mapping):
-        return {}
     arrays = {}
-    for name, value in getattr(batch, "data", batch).items():  # A BatchEncoding looks each key up in Python.
-        if isinstance(value, np.ndarray) or (getattr(value, "is_cpu", False) and not value.is_sparse):
+    for name, value in (entries_of(batch) or {}).items():
+        if (getattr(value, "is_cpu", False) and not value.is_sparse) or isinstance(value, np.ndarray):
             array = as_numpy(value)
             if array.ndim and array.dtype.kind in "biuf":
                 arrays[name] = array
