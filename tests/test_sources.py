@@ -345,3 +345,14 @@ def test_a_report_with_impossible_numbers_is_damaged(damage):
     report["splits"][0] |= damage
     with pytest.raises(InputError, match="damaged"):
         hf_sentinel.Report.from_json(json.dumps(report))
+
+
+def test_a_column_that_starts_late_is_checked_or_named(tmp_path):
+    rows = [{"input_ids": [5] * 40, "meta": {"bbox": 1}}] * 2000 + [{"input_ids": [5] * 40, "label": 7}]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    for whole in (rows, tmp_path / "rows.json"):
+        report = hf_sentinel.preflight(whole, num_labels=3)
+        assert [finding.rows for finding in report.findings if finding.rule == "label-out-of-range"] == [[2000]]
+    (tmp_path / "rows.jsonl").write_text(lines(rows))
+    (note,) = [note for note in hf_sentinel.preflight(tmp_path / "rows.jsonl").notes if "not checked" in note]
+    assert note.startswith('"label" was not checked') and "rows.jsonl:2001 " in note

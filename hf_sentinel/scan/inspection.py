@@ -73,6 +73,11 @@ class Inspection(Survey):
         if totals.rows < rows:
             why = "time ran out (scan_seconds)" if roles else "it has no column that the model reads as stored"
             report.notes.append(f'{totals.rows:,} of {rows:,} rows in "{name}" were scanned, as {why}{rest}')
+        for late, where in totals.late_columns.items():
+            report.notes.append(
+                f'"{late}" was not checked: the first rows of "{name}" lack it, but {where} has it. '
+                "Give it to every row, or put the rows that have it in a file of their own"
+            )
         for heavy, checked in totals.heavy_rows.items():
             if checked < rows:
                 report.notes.append(

@@ -57,6 +57,7 @@ def scan(
     ):
         for index, piece, chunk, hits, shape in results:
             totals.sizes[index] = piece.size
+            totals.late_columns = piece.late_columns | totals.late_columns
             totals.add(
                 index, piece.numbers, hits, chunk, checker.contract, partial(describe, piece.record, piece.source)
             )

@@ -157,6 +157,7 @@ class Totals:
         self.shape = Shape()
         self.heavy_rows: dict[str, int] = {}
         """For heavy columns that time ran out on, how many rows were checked."""
+        self.late_columns: dict[str, str] = {}
 
     @property
     def rows(self) -> int:
@@ -180,6 +181,7 @@ class Totals:
             self.tallies[key].merge(tally)
         self.sizes |= other.sizes
         self.shape.merge(other.shape)
+        self.late_columns = other.late_columns | self.late_columns
         for name, rows in other.heavy_rows.items():
             self.heavy_rows[name] = self.heavy_rows.get(name, 0) + rows
 

@@ -42,6 +42,8 @@ class Piece:
         self.source = source
         """The row's `file:line`."""
         self.malformed: dict[int, str] = {}
+        self.late_columns: dict[str, str] = {}
+        """Columns that were not loaded because the first rows lack them, each with a `file:line` that has it."""
         self.numbers: np.ndarray | None = None
         """The rows' numbers, where they do not simply follow those of the piece before."""
 

@@ -1,6 +1,7 @@
 """JSON Lines. Arrow parses each block; only a block that it refuses is read line by line."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from hf_sentinel.contract.limits import KNOWN_COLUMNS
 from hf_sentinel.messages import InputError
 from hf_sentinel.ragged import Ragged
 from hf_sentinel.scan.sources.arrow import piece_of
@@ -57,6 +59,8 @@ class JsonLinesSplit(Split):
         self._head = self._read_head(path)
         self.columns = list({name: None for row in self._head for name in row})
         self._sample = cache(lambda name: Ragged.from_rows([row.get(name) for row in self._head]))
+        absent = "|".join(name for name in (*KNOWN_COLUMNS, "label") if name not in self.columns)
+        self._absent_key = re.compile(f'"({absent})"'.encode())
 
     def _read_head(self, path: Path) -> list[Record]:
         rows: list[Record] = []
@@ -97,7 +101,19 @@ class JsonLinesSplit(Split):
         piece = self._by_arrow(block, ends, columns, record) or self._by_line(block, lines(), columns)
         piece.record, piece.source = record, lambda index: f"{path}:{lines()[index][0]}"
         piece.batches = ()  # Arrow has not checked that its strings are UTF-8.
+        piece.late_columns = self._late_columns(block, first, ends)
         return piece
+
+    def _late_columns(self, block: bytes, first: int, ends: np.ndarray) -> dict[str, str]:
+        """Each name's first line in the block is parsed, since the name may be a value or a nested key."""
+        late = {}
+        for name in dict.fromkeys(self._absent_key.findall(block)):
+            line = int(np.searchsorted(ends, block.index(b'"%s"' % name)))
+            where = f"{self.files[0]}:{first + line}"
+            row = parse_row(block[ends[line - 1] + 1 if line else 0 :].partition(b"\n")[0], where)
+            if isinstance(row, dict) and name.decode() in row:
+                late[name.decode()] = where
+        return late
 
     def _by_arrow(
         self, block: bytes, ends: np.ndarray, columns: Sequence[str], record: Callable[[int], Record]
