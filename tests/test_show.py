@@ -9,6 +9,7 @@ from hf_sentinel.contract import Contract
 from hf_sentinel.contract.vocabulary import Vocabulary
 from hf_sentinel.report.tokens import render
 from hf_sentinel.scan.row_view import row_grids
+from tests.support import tiny
 
 HOSTILE = "<b>[red]secret\x1b[2J"
 
@@ -107,3 +108,12 @@ def test_colour_marks_supervised_tokens_unless_refused(show, monkeypatch):
     assert "\x1b[2m50\x1b[0m   \x1b[32m51\x1b[0m" in show(row).stdout
     monkeypatch.setenv("NO_COLOR", "1")
     assert "\x1b" not in show(row).stdout
+
+
+@pytest.mark.parametrize(
+    ("ids", "text"),
+    [([5, 6, 999, 7], "{5} {6} <999> {7}"), ([5, -100, 999, -1, 6], "{5} <999> <-1> {6}"), ([999], "<999>")],
+)
+def test_an_excerpt_keeps_the_spaces_around_an_unknown_id(ids, text):
+    tokenizer = tiny.tokenizer()
+    assert Vocabulary.of(tokenizer).text(ids) == text.format(*tokenizer.convert_ids_to_tokens(range(8)))

@@ -1,6 +1,8 @@
 """A tokenizer reduced to what reports need, usable without importing transformers."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -81,11 +83,12 @@ class Vocabulary:
 
     def text(self, tokens: Sequence[Any]) -> str:
         """Decoded, with ignored labels left out and ids outside the vocabulary shown as numbers."""
-        parts, run = [], []
-        for token in tokens:
-            if self.knows(token):
-                run.append(token)
-            elif token != IGNORED:
-                parts += [self.backend.decode(run, skip_special_tokens=False), f"<{token}>"]
-                run = []
-        return "".join([*parts, self.backend.decode(run, skip_special_tokens=False)])
+        text, decoded, known = "", "", []
+        for is_known, run in groupby((token for token in tokens if token != IGNORED), self.knows):
+            if is_known:  # Decoded together with the earlier runs, since a run alone loses its leading space.
+                known += run
+                before, decoded = decoded, self.backend.decode(known, skip_special_tokens=False)
+                text += decoded[len(commonprefix([before, decoded])) :]
+            else:
+                text += " " * bool(text[-1:].strip()) + " ".join(f"<{token}>" for token in run)
+        return text
