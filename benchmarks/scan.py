@@ -85,7 +85,8 @@ def main(millions):
                 "flags": preflight("clean", *flags),
                 "polars": python(POLARS, saved),
                 "bare": python(BARE, saved),
-            }
+            },
+            rounds=21,
         )
         for name in ("cached", "flags"):
             ratios = ", ".join(

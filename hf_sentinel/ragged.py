@@ -39,7 +39,7 @@ class Ragged:
         """0 for a number per row, 1 for a list, 2 for a list of lists."""
         self._equal: dict[int, np.ndarray] = {}
         self._occurrences: dict[int, int] = {}
-        self._taken: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._taken: dict[int, np.ndarray] = {}
         if offsets is not None:
             self.__dict__["offsets"] = offsets
 
@@ -87,6 +87,11 @@ class Ragged:
     def sizes(self) -> np.ndarray:
         """Values per row."""
         return self.offsets[1:] - self.offsets[:-1]
+
+    @lazy
+    def smallest(self) -> int:
+        """The fewest values in a row. Most columns have no short row, which saves several passes over the rows."""
+        return self.sizes.item(self.sizes.argmin()) if len(self) else 0
 
     @lazy
     def lengths(self) -> np.ndarray:
@@ -168,7 +173,7 @@ class Ragged:
             return NO_ROWS
         # One sample from the middle clears nearly every row without a pass over the values.
         middles = self.values.take(self.offsets[:-1] + self.sizes // 2, mode="clip")
-        if not ((middles == value) | (self.sizes == 1)).any():
+        if value not in middles and (self.smallest > 1 or 1 not in self.sizes):
             return NO_ROWS
         rows = np.flatnonzero(self.sizes)
         flags = self.equals(value).copy()
@@ -181,10 +186,9 @@ class Ragged:
             return np.zeros(len(self), bool)
         if position not in self._taken:
             index = (self.offsets[:-1] if position >= 0 else self.offsets[1:]) + position
-            long_enough = self.sizes > (position if position >= 0 else -position - 1)
-            self._taken[position] = long_enough, self.values.take(index, mode="clip")
-        long_enough, taken = self._taken[position]
-        return long_enough & (taken == value)
+            self._taken[position] = self.values.take(index, mode="clip")
+        equal, passed = self._taken[position] == value, position if position >= 0 else -position - 1
+        return equal if self.smallest > passed else equal & (self.sizes > passed)
 
     def row(self, index: int) -> np.ndarray:
         return self.values[self.offsets[index] : self.offsets[index + 1]]

@@ -1,10 +1,12 @@
 """The examples, and the commands in the docs, run as they are written."""
 
+import json
 import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -129,3 +131,11 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     assert result.returncode == 1 and "rows.csv:2" in result.stdout
     assert {"py.typed", "__init__.pyi"} <= set(os.listdir(tmp_path / "site/hf_sentinel"))
     assert (tmp_path / "site/hf_sentinel/report/style.css").exists()
+
+
+def test_the_process_exits_with_its_status_and_its_whole_output(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"input_ids": [1, 200]}\n' * 2000)
+    command = [sys.executable, "-m", "hf_sentinel", "preflight", tmp_path / "rows.jsonl", "--format", "json"]
+    for size, status in ((100, 1), (201, 0)):
+        result = subprocess.run([*command, f"--vocab-size={size}"], capture_output=True)
+        assert (result.returncode, json.loads(result.stdout)["ok"]) == (status, not status)

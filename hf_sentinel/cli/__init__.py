@@ -1,8 +1,11 @@
 """The `hf-sentinel` command. Each subcommand imports what it needs when it runs, so that starting is quick."""
 
+import atexit
 import gc
 import os
 import sys
+import threading
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -67,5 +70,18 @@ def program() -> None:
     gc.set_threshold(200_000)
     try:
         main(prog_name="hf-sentinel")
+    except SystemExit as ending:
+        if isinstance(ending.code, int) and "torch" not in sys.modules and threading.active_count() == 1:
+            _exit_at_once(ending.code)
+        raise
     finally:
         gc.freeze()
+
+
+def _exit_at_once(code: int) -> None:
+    """Without taking numpy and Arrow apart first, which costs a tenth more. Returns if output cannot be flushed."""
+    atexit._run_exitfuncs()
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)

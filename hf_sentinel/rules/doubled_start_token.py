@@ -27,7 +27,10 @@ class DoubledStartToken(Rule):
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
         start = contract.decoder_start if column == "labels" else contract.tokens.bos
         assert start is not None
-        doubled = chunk[column].holds(0, start) & (column == "labels" or chunk[column].holds(1, start))
+        doubled = chunk[column].holds(0 if column == "labels" else 1, start)
+        if not doubled.any():
+            return ()
+        doubled &= chunk[column].holds(0, start)
         return [Hit(np.flatnonzero(doubled), np.zeros(doubled.sum(), np.int64))]
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:

@@ -23,7 +23,7 @@ class EmptyRow(Rule):
         return [name for name in ("input_ids", "input_values", "input_features") if chunk.has(name)][:1]
 
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
-        return rows_where(chunk[column].sizes == 0)
+        return () if chunk[column].smallest else rows_where(chunk[column].sizes == 0)
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:
         return Advice(f"nothing in {quoted(seen.stored)}", keep(f"len({cell(seen.stored)}) > 0"))

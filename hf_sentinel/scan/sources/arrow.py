@@ -49,7 +49,8 @@ def ragged_from_arrow(array: Any) -> Ragged:
             raise pa.ArrowInvalid("a list column has impossible offsets")
         dims.append(lengths if bounds is None else Ragged(lengths, bounds, 1).largest())
         level = _plain(level.values.slice(offsets[0], offsets[-1] - offsets[0]))
-        bounds = (offsets if bounds is None else offsets[bounds]) - offsets[0]
+        bounds = offsets if bounds is None else offsets[bounds]
+        bounds = bounds - offsets[0] if offsets[0] else bounds
     kind = level.type
     if level.null_count or pa.types.is_null(kind):
         return Ragged.from_rows(array.to_pylist(), _depth(array.type))
