@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +82,9 @@ class Vocabulary:
 
     def text(self, tokens: Sequence[Any]) -> str:
         """Decoded, with ignored labels left out and ids outside the vocabulary shown as numbers."""
-        text, decoded, known = "", "", []
-        for is_known, run in groupby((token for token in tokens if token != IGNORED), self.knows):
-            if is_known:  # Decoded together with the earlier runs, since a run alone loses its leading space.
-                known += run
-                before, decoded = decoded, self.backend.decode(known, skip_special_tokens=False)
-                text += decoded[len(commonprefix([before, decoded])) :]
-            else:
-                text += " " * bool(text[-1:].strip()) + " ".join(f"<{token}>" for token in run)
+        text = ""
+        for known, run in groupby((token for token in tokens if token != IGNORED), self.knows):
+            ids = list(run)
+            part = self.backend.decode(ids, skip_special_tokens=False) if known else " ".join(f"<{i}>" for i in ids)
+            text += f" {part}" if text[-1:].strip() and part[:1].strip() else part
         return text

@@ -76,7 +76,7 @@ class Inspection(Survey):
         for late, where in totals.late_columns.items():
             report.notes.append(
                 f'"{late}" was not checked: the first rows of "{name}" lack it, but {where} has it. '
-                "Give it to every row, or put the rows that have it in a file of their own"
+                "To check it, move that row to the start"
             )
         for heavy, checked in totals.heavy_rows.items():
             if checked < rows:

@@ -57,14 +57,13 @@ def scan(
     ):
         for index, piece, chunk, hits, shape in results:
             totals.sizes[index] = piece.size
-            totals.late_columns = piece.late_columns | totals.late_columns
+            for late, row in piece.late_columns.items():
+                if late not in totals.late_columns:
+                    totals.late_columns[late] = piece.source(row) or f"row {_number(piece, row, progress.done)}"
             totals.add(
                 index, piece.numbers, hits, chunk, checker.contract, partial(describe, piece.record, piece.source)
             )
-            start = progress.done if piece.numbers is None else 0
-            shape.extremes = [
-                (n, start + row if piece.numbers is None else int(piece.numbers[row])) for n, row in shape.extremes
-            ]
+            shape.extremes = [(length, _number(piece, row, progress.done)) for length, row in shape.extremes]
             totals.shape.merge(shape)
             progress.advance(piece.size)
             if time.monotonic() > deadline:
@@ -76,6 +75,10 @@ def scan(
     for tally in totals.tallies.values() if ranks.size > 1 else ():
         tally.describe()  # Only this rank can read them. Otherwise it waits until they are known to be reported.
     return totals
+
+
+def _number(piece: Piece, row: int, rows_before: int) -> int:
+    return rows_before + row if piece.numbers is None else int(piece.numbers[row])
 
 
 def _heavy_columns(piece: Piece) -> list[str]:

@@ -158,6 +158,7 @@ class Totals:
         self.heavy_rows: dict[str, int] = {}
         """For heavy columns that time ran out on, how many rows were checked."""
         self.late_columns: dict[str, str] = {}
+        """Unchecked columns that the first rows lack, and where each appears."""
 
     @property
     def rows(self) -> int:

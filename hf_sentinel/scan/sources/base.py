@@ -19,9 +19,13 @@ def normalised(header: str) -> str:
     return "_".join(header.strip().lower().replace("-", " ").split())
 
 
+def is_model_input(name: str) -> bool:
+    return name in (*KNOWN_COLUMNS, "label", "label_ids") or holds_tokens(name)
+
+
 def is_usual_column(header: str) -> bool:
     name = normalised(header)
-    return name in (*KNOWN_COLUMNS, "label", "text") or holds_tokens(name)
+    return name == "text" or is_model_input(name)
 
 
 class Piece:
@@ -42,8 +46,8 @@ class Piece:
         self.source = source
         """The row's `file:line`."""
         self.malformed: dict[int, str] = {}
-        self.late_columns: dict[str, str] = {}
-        """Columns that were not loaded because the first rows lack them, each with a `file:line` that has it."""
+        self.late_columns: dict[str, int] = {}
+        """Model inputs that were not loaded because the split's first rows lack them, each with a row that has it."""
         self.numbers: np.ndarray | None = None
         """The rows' numbers, where they do not simply follow those of the piece before."""
 
@@ -51,6 +55,12 @@ class Piece:
     def of_records(cls, records: Sequence[Record], depths: Mapping[str, int | None]) -> "Piece":
         columns = {name: Ragged.from_rows([row.get(name) for row in records], depth) for name, depth in depths.items()}
         return cls(len(records), columns, records.__getitem__)
+
+    def find_late_columns(self, rows: Sequence[Any], known: Sequence[str]) -> None:
+        records = {index: row for index, row in enumerate(rows) if isinstance(row, Mapping)}
+        for name in sorted(map(str, set().union(*records.values()).difference(known))):
+            if is_model_input(name):
+                self.late_columns[name] = next(index for index, row in records.items() if name in row)
 
     def records(self) -> list[Record]:
         """Every row, with at least the loaded columns."""

@@ -65,7 +65,7 @@ class JsonDocumentSplit(Split):
         if len(self.rows) == 1 and isinstance(self.rows[0], dict) and not text.lstrip().startswith("["):
             self._unwrap(self.rows[0], text)
         self.length = len(self.rows)
-        self.columns = list({name: None for row in self.rows if isinstance(row, dict) for name in row})
+        self.columns = list({name: None for row in self.rows[:1000] if isinstance(row, dict) for name in row})
         if self.rows and not self.columns:
             raise InputError(f"{path} holds no rows: its first item is {not_an_object(self.rows[0])}")
 
@@ -146,6 +146,7 @@ class JsonDocumentSplit(Split):
         piece.source = lambda index: (
             f"{self.files[0]}:{self._lines[start + index]}" if self._lines else str(self.files[0])
         )
+        piece.find_late_columns(rows, self.columns)
         return piece
 
 

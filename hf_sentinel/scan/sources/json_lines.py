@@ -12,11 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from hf_sentinel.contract.limits import KNOWN_COLUMNS
 from hf_sentinel.messages import InputError
 from hf_sentinel.ragged import Ragged
 from hf_sentinel.scan.sources.arrow import piece_of
-from hf_sentinel.scan.sources.base import Piece, Record, Split, Wanted
+from hf_sentinel.scan.sources.base import Piece, Record, Split, Wanted, is_model_input
 from hf_sentinel.scan.sources.text import blocks, check_nesting, decoded
 
 _HEAD_BYTES = 1 << 17
@@ -59,8 +58,8 @@ class JsonLinesSplit(Split):
         self._head = self._read_head(path)
         self.columns = list({name: None for row in self._head for name in row})
         self._sample = cache(lambda name: Ragged.from_rows([row.get(name) for row in self._head]))
-        absent = "|".join(name for name in (*KNOWN_COLUMNS, "label") if name not in self.columns)
-        self._absent_key = re.compile(f'"({absent})"'.encode())
+        usual = "|".join(name for name in self.columns if name.isascii() and name.isidentifier())
+        self._other_keys = re.compile(f'"(?!(?:{usual})")([a-z_]+)"\\s*:'.encode())
 
     def _read_head(self, path: Path) -> list[Record]:
         rows: list[Record] = []
@@ -101,19 +100,7 @@ class JsonLinesSplit(Split):
         piece = self._by_arrow(block, ends, columns, record) or self._by_line(block, lines(), columns)
         piece.record, piece.source = record, lambda index: f"{path}:{lines()[index][0]}"
         piece.batches = ()  # Arrow has not checked that its strings are UTF-8.
-        piece.late_columns = self._late_columns(block, first, ends)
         return piece
-
-    def _late_columns(self, block: bytes, first: int, ends: np.ndarray) -> dict[str, str]:
-        """Each name's first line in the block is parsed, since the name may be a value or a nested key."""
-        late = {}
-        for name in dict.fromkeys(self._absent_key.findall(block)):
-            line = int(np.searchsorted(ends, block.index(b'"%s"' % name)))
-            where = f"{self.files[0]}:{first + line}"
-            row = parse_row(block[ends[line - 1] + 1 if line else 0 :].partition(b"\n")[0], where)
-            if isinstance(row, dict) and name.decode() in row:
-                late[name.decode()] = where
-        return late
 
     def _by_arrow(
         self, block: bytes, ends: np.ndarray, columns: Sequence[str], record: Callable[[int], Record]
@@ -124,7 +111,10 @@ class JsonLinesSplit(Split):
         if not objects or objects + np.count_nonzero((firsts == ord("\n")) | (firsts == ord("\r"))) != len(firsts):
             return None
         with suppress(pa.ArrowException, UnicodeError):
-            schema = pa.schema([(name, _arrow_type(self._sample(name))) for name in columns])
+            # Typed as null, a late column makes Arrow refuse the block, while a nested key of that name does not.
+            others = {key.decode() for key in set(self._other_keys.findall(block))}
+            late = [(name, pa.null()) for name in others if is_model_input(name) and name not in columns]
+            schema = pa.schema([(name, _arrow_type(self._sample(name))) for name in columns] + late)
             table = pa.json.read_json(
                 pa.BufferReader(block),
                 pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
@@ -142,6 +132,7 @@ class JsonLinesSplit(Split):
         depths = {name: self._sample(name).depth if self._sample(name).values.size else None for name in columns}
         piece = Piece.of_records([{} if isinstance(row, str) else row for row in rows], depths)
         piece.malformed = {index: row for index, row in enumerate(rows) if isinstance(row, str)}
+        piece.find_late_columns(rows, self.columns)
         return piece
 
 

@@ -72,9 +72,8 @@ class RowsSplit(Split):
         self.length = len(dataset)
         self._step = 16 if self.runs_user_code else 1024
         with undisturbed(dataset):
-            head = [self._fetch(index) for index in range(min(self.length, 4))]
-        seen = head if self.runs_user_code else dataset
-        self.columns = list({name: None for row in seen if isinstance(row, Mapping) for name in row})
+            head = [self._fetch(index) for index in range(min(self.length, 4 if self.runs_user_code else 1000))]
+        self.columns = list({name: None for row in head if isinstance(row, Mapping) for name in row})
         if head and not self.columns:
             self.notes = [f"its rows cannot be scanned: {head[0]}"]
 
@@ -98,4 +97,5 @@ class RowsSplit(Split):
         piece = Piece.of_records([{} if isinstance(row, str) else row for row in rows], dict.fromkeys(columns))
         piece.malformed = {index: row for index, row in enumerate(rows) if isinstance(row, str)}
         piece.numbers = np.array(numbers)
+        piece.find_late_columns(rows, self.columns)
         return piece
