@@ -19,9 +19,11 @@ from tests.support.processes import ROOT, free_port, run
 
 SENTINEL = [sys.executable, "-m", "hf_sentinel"]
 SCRIPT = """
-import os, pathlib, sys
+import os, pathlib, sys, torch, transformers
 from tests.support import faults, tiny
 
+if transformers.__version__.startswith("4."):  # On CPU ranks it loads the optimizer to "cpu:0", which torch refuses.
+    torch.serialization.register_package(0, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
 way, fault = sys.argv[1:]
 rows = tiny.class_rows()
 faults.poisoned(rows[21], tiny.VOCAB if way == "bad id" else faults.POISON)
