@@ -28,7 +28,7 @@ class Gauge(hf.TrainerCallback):
             )
 
 
-def main(kills=200, steps=100_000):
+def main(kills=200, steps=200_000):
     with tempfile.TemporaryDirectory() as scratch:
         readable = sum(killed_at_a_random_moment(Path(scratch, str(seed)), seed) for seed in range(kills))
         print(f"the record named the right rows after {readable} of {kills} kills", flush=True)
