@@ -94,6 +94,11 @@ class Ragged:
         return self.sizes.item(self.sizes.argmin()) if len(self) else 0
 
     @lazy
+    def starts(self) -> np.ndarray:
+        """Where the first value of each non-empty row is."""
+        return self.offsets[:-1] if self.smallest else self.offsets[:-1][self.sizes > 0]
+
+    @lazy
     def lengths(self) -> np.ndarray:
         """The innermost dimension of each row: its tokens."""
         return self.sizes if self.shapes is None else self.shapes[:, -1]
@@ -164,7 +169,7 @@ class Ragged:
         """The largest value of each row; 0 for an empty one."""
         largest = np.zeros(len(self), np.int64)
         if (filled := self.sizes > 0).any():
-            largest[filled] = np.maximum.reduceat(self.values, self.offsets[:-1][filled])
+            largest[filled] = np.maximum.reduceat(self.values, self.starts)
         return largest
 
     def rows_of_only(self, value: int, *, but_first: bool = False) -> np.ndarray:
@@ -175,10 +180,9 @@ class Ragged:
         middles = self.values.take(self.offsets[:-1] + self.sizes // 2, mode="clip")
         if value not in middles and (self.smallest > 1 or 1 not in self.sizes):
             return NO_ROWS
-        rows = np.flatnonzero(self.sizes)
         flags = self.equals(value).copy()
-        flags[self.offsets[rows]] |= but_first
-        return rows[np.logical_and.reduceat(flags, self.offsets[rows])]
+        flags[self.starts] |= but_first
+        return np.flatnonzero(self.sizes)[np.logical_and.reduceat(flags, self.starts)]
 
     def holds(self, position: int, value: int) -> np.ndarray:
         """Per row, whether `row[position] == value`. A negative position counts from the end."""

@@ -41,7 +41,7 @@ def command(dataset: str, output: Path, repair: bool, strict: bool, form: str, *
     if form == "json":
         counts = {name: {"dropped": len(one.dropped), "repaired": len(one.repaired)} for name, one in changes.items()}
         cleaned = {"output": str(output), "changes": str(changes_path(output)), "splits": counts}
-        click.echo(json.dumps(json.loads(report.to_json()) | {"cleaned": cleaned}, indent=2))
+        click.echo(json.dumps(report.to_dict() | {"cleaned": cleaned}, indent=2))
     elif form == "html":
         report.notes += [*outcomes, wrote]
         emit(report, form)

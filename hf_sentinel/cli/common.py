@@ -103,10 +103,15 @@ def terminal() -> dict[str, Any]:
     return {"color": color, "width": shutil.get_terminal_size((120, 24)).columns}
 
 
+def emit_page(html: str) -> None:
+    """In ASCII, so that the page is right whatever the encoding of stdout."""
+    click.echo(html.encode("ascii", "xmlcharrefreplace").decode())
+
+
 def emit(report: "Report", form: str) -> None:
     from hf_sentinel.report.text import render
 
     if form == "html":
-        click.echo(report.to_html().encode("ascii", "xmlcharrefreplace").decode())
+        emit_page(report.to_html())
     else:
         click.echo(report.to_json() if form == "json" else render(report, **terminal()), color=True)

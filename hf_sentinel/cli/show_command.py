@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hf_sentinel.cli.common import dataset_options, format_option, inspection_of, terminal
+from hf_sentinel.cli.common import dataset_options, emit_page, format_option, inspection_of, terminal
 from hf_sentinel.messages import InputError, log
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def command(source: str, row: int | None, whole: bool, strict: bool, form: str, 
     if form == "json":
         click.echo(json.dumps({"rows": [view.to_dict() for view in views]}, indent=2))
     elif form == "html":
-        click.echo(html.rows_page(views, whole=whole).encode("ascii", "xmlcharrefreplace").decode())
+        emit_page(html.rows_page(views, whole=whole))
     else:
         click.echo("\n\n".join(tokens.render_row(view, whole=whole, **terminal()) for view in views), color=True)
     raise click.exceptions.Exit(int(any(strict or one.severity == "error" for view in views for one in view.faults)))

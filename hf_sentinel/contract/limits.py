@@ -12,6 +12,8 @@ ALIGNED_COLUMNS = ("attention_mask", "token_type_ids", "position_ids", "bbox")
 """These have one entry per input token in every model."""
 FEATURE_COLUMNS = ("input_features", "input_values", "pixel_values")
 SPAN_COLUMNS = ("start_positions", "end_positions")
+LABEL_COLUMNS = ("labels", "label", "label_ids")
+"""The names that labels are stored under, the preferred one first."""
 PREFERENCE_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 KNOWN_COLUMNS = (
     *TOKEN_COLUMNS,

@@ -20,6 +20,7 @@ from hf_sentinel.failure import NON_FINITE_GRADIENTS, Failure
 from hf_sentinel.messages import InputError
 from hf_sentinel.probe.hollow import Undecided
 from hf_sentinel.probe.subject import Subject
+from hf_sentinel.recording.anchors import size_of
 from hf_sentinel.recording.record import Record
 from hf_sentinel.report import Example, Finding
 from hf_sentinel.rules import select
@@ -40,10 +41,7 @@ class Replayer:
     def _with_weights(self) -> tuple[Subject, Weights]:
         if self._real is None:
             parameters = list(self._hollow.model.parameters()) if self._hollow else []
-            needed = sum(
-                p.numel() * p.element_size() * (_COPIES_OF_TRAINABLE_WEIGHTS if p.requires_grad else 1)
-                for p in parameters
-            )
+            needed = sum(size_of(p) * (_COPIES_OF_TRAINABLE_WEIGHTS if p.requires_grad else 1) for p in parameters)
             if needed > 0.6 * process.available_memory():
                 raise InputError(f"its {needed / 1e9:.0f} GB of weights and optimizer state do not fit in free memory")
             torch.manual_seed(0)

@@ -13,7 +13,7 @@ from hf_sentinel.diagnosis.trial import Row, Trial
 from hf_sentinel.diagnosis.weights import Weights, random_like
 from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.subject import Subject
-from hf_sentinel.recording.anchors import weights_of
+from hf_sentinel.recording.anchors import size_of, weights_of
 from hf_sentinel.recording.codec import Encoder, decode
 from hf_sentinel.recording.record import Record
 
@@ -59,7 +59,7 @@ def write(
     (folder / "rows.json").write_text(
         json.dumps(readable, default=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v))
     )
-    if weights and sum(t.numel() * t.element_size() for t in weights.tensors.values()) <= _LARGEST_WEIGHTS:
+    if weights and sum(map(size_of, weights.tensors.values())) <= _LARGEST_WEIGHTS:
         optimizer = weights.optimizer.state_dict() if update else None
         torch.save(({name: t.detach() for name, t in weights.tensors.items()}, optimizer), folder / "weights.pt")
     (folder / "reproduce.py").write_text(_SCRIPT)
@@ -70,7 +70,7 @@ class Case:
         capsule = pickle.loads((folder / "capsule.pkl").read_bytes())
         self._case = decode((folder / "case.msgpack").read_bytes(), tensors=True)
         self._subject = Subject.unpack(capsule)
-        size = sum(parameter.numel() * parameter.element_size() for parameter in self._subject.model.parameters())
+        size = sum(map(size_of, self._subject.model.parameters()))
         self._hollow = 4 * size > process.available_memory()
         if not self._hollow:
             torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """Each verdict in words: its cause, and what to do next."""
 
 from hf_sentinel.diagnosis.crash import Crash
+from hf_sentinel.recording.folder import RunFolder
 from hf_sentinel.report import Diagnosis
 from hf_sentinel.report.data import Verdict
 from hf_sentinel.report.text import shell_word
@@ -29,12 +30,13 @@ def after_bad_rows(output_dir: object, checkpoint: str | None) -> str:
 
 
 def next_step(diagnosis: Diagnosis, crash: Crash, *, replayed: bool, trusted: bool) -> str:
-    meta, folder = crash.record.meta, shell_word(output_dir(crash))
+    output_dir = RunFolder(crash.record.path.parents[1]).output_dir
+    meta, folder = crash.record.meta, shell_word(output_dir)
     copy_test = ""
     if crash.failure.kind == "device" and (meta.ranks > 1 or meta.devices > 1):
         copy_test = "hf-sentinel doctor  # its GPU-to-GPU copy test: a corrupt copy asserts on clean data\n"
     if diagnosis.verdict in ("bad-sample", "bad-update"):
-        return after_bad_rows(output_dir(crash), None if diagnosis.verdict == "bad-update" else diagnosis.checkpoint)
+        return after_bad_rows(output_dir, None if diagnosis.verdict == "bad-update" else diagnosis.checkpoint)
     if diagnosis.verdict == "bad-combination":
         return "check the collator, the pad token and the config; dropping these rows may not be enough"
     if diagnosis.verdict == "out-of-memory":
@@ -69,8 +71,3 @@ def decoded_ignore_index(crash: Crash) -> bool:
         or ("decode" in failure.stack and failure.kind == "index")
         or "-100" in failure.message
     )
-
-
-def output_dir(crash: Crash) -> object:
-    folder = crash.record.path.parents[1]
-    return folder.parent if folder.name == "_sentinel" else folder

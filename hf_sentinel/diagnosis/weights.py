@@ -17,7 +17,7 @@ from hf_sentinel.messages import counted
 from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.subject import Subject, as_tensors
 from hf_sentinel.recording import formats
-from hf_sentinel.recording.anchors import fingerprints, weights_of
+from hf_sentinel.recording.anchors import changed_by_training, fingerprints, weights_of
 from hf_sentinel.recording.randomness import restore_rng
 from hf_sentinel.recording.record import Record
 
@@ -66,10 +66,8 @@ class Weights:
         self._at = goal
 
     def state(self) -> Any:
-        changing = {n: t for n, t in self.tensors.items() if t.requires_grad or not isinstance(t, torch.nn.Parameter)}
-        return {name: tensor.detach().clone() for name, tensor in changing.items()}, copy.deepcopy(
-            self.optimizer.state_dict()
-        )
+        tensors = {name: tensor.detach().clone() for name, tensor in changed_by_training(self.tensors).items()}
+        return tensors, copy.deepcopy(self.optimizer.state_dict())
 
     def restore(self, state: Any) -> None:
         self.assign(state[0])

@@ -14,7 +14,7 @@ from hf_sentinel.failure import NON_FINITE_GRADIENTS, Failure
 from hf_sentinel.integrations.config import Config
 from hf_sentinel.messages import InputError, log, survived
 from hf_sentinel.ranks import Ranks
-from hf_sentinel.recording.folder import NAME, records_of
+from hf_sentinel.recording.folder import records_of
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.report import Diagnosis, Example, Finding, Report, SentinelError
@@ -29,8 +29,7 @@ class Endings:
     ) -> None:
         self._config, self._recorder, self._ranks, self._whole_row = config, recorder, ranks, whole_row
         self.report = report
-        folder = recorder.folder.path
-        self._output_dir = folder.parent if folder.name == NAME else folder
+        self._output_dir = recorder.folder.output_dir
         self.passing = False
         """For a lone evaluate() or predict(): if it succeeds it leaves no trace, so the training run's report stays."""
 

@@ -28,6 +28,11 @@ def weights_of(model: Any) -> dict[str, torch.Tensor]:
     }
 
 
+def changed_by_training(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Trainable parameters, and buffers."""
+    return {name: t for name, t in tensors.items() if t.requires_grad or not isinstance(t, torch.nn.Parameter)}
+
+
 def fingerprints(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """A few values of each tensor, enough to know it again in a checkpoint under any name or precision."""
     found = {}
@@ -38,7 +43,7 @@ def fingerprints(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     return found
 
 
-def _size(tensor: torch.Tensor) -> int:
+def size_of(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
@@ -59,12 +64,12 @@ def save_initial(model: Any, folder: Path) -> None:
         if type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_meta
     }
     name = getattr(getattr(core(model), "config", None), "_name_or_path", "")
-    if not name and sum(map(_size, tensors.values())) > INITIAL_BYTES:
+    if not name and sum(map(size_of, tensors.values())) > INITIAL_BYTES:
         return
     stored, room = {}, INITIAL_BYTES
-    for key in sorted(tensors, key=lambda key: (not tensors[key].requires_grad, _size(tensors[key]))):
-        if _size(tensors[key]) <= room:
-            stored[key], room = tensors[key], room - _size(tensors[key])
+    for key in sorted(tensors, key=lambda key: (not tensors[key].requires_grad, size_of(tensors[key]))):
+        if size_of(tensors[key]) <= room:
+            stored[key], room = tensors[key], room - size_of(tensors[key])
     _save(stored, folder / formats.INITIAL)
     rest = fingerprints({key: t for key, t in tensors.items() if key not in stored and t.is_floating_point()})
     (folder / formats.FINGERPRINTS).write_text(json.dumps({"name": name, "fingerprints": rest}))
@@ -83,14 +88,14 @@ class Snapshots:
             return
         started = time.monotonic()
         weights = weights_of(model)
-        tensors = {name: t for name, t in weights.items() if t.requires_grad or not isinstance(t, torch.nn.Parameter)}
+        tensors = changed_by_training(weights)
         for name, weight in weights.items():
             tensors |= {
                 f"{name}/{key}": value
                 for key, value in optimizer.state.get(weight, {}).items()
                 if torch.is_tensor(value)
             }
-        if 2 * sum(map(_size, tensors.values())) > SNAPSHOT_BYTES:
+        if 2 * sum(map(size_of, tensors.values())) > SNAPSHOT_BYTES:
             log.warning("snapshots are off: two would take more than %d GB", SNAPSHOT_BYTES >> 30)
             self._every = 0
             return

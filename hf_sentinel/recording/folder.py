@@ -21,6 +21,11 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
 
+    @property
+    def output_dir(self) -> Path:
+        """What the user gives to `diagnose` and `show`."""
+        return self.path.parent if self.path.name == NAME else self.path
+
     @staticmethod
     def new_attempt_name() -> str:
         now = time.time()
@@ -28,15 +33,13 @@ class RunFolder:
             f"attempt-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e6):06d}-{os.urandom(2).hex()}"
         )
 
-    def create(self, attempt: str, rank: int) -> Path:
+    def create(self, attempt: str, rank: int) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds training data.
         if not any(self.path.iterdir()):  # A `run_dir` that holds other files is not ours to hide from git.
             (self.path / ".gitignore").write_text("*\n")
         (self.path / attempt).mkdir(mode=0o700, exist_ok=True)
         (self.path / attempt / ".gitignore").write_text("*\n")
-        path = self.path / attempt / f"rank-{rank}"
-        path.mkdir(mode=0o700)
-        return path
+        (self.path / attempt / f"rank-{rank}").mkdir(mode=0o700)
 
     def attempts(self) -> list[Path]:
         """Oldest first."""

@@ -49,5 +49,5 @@ def _needed(chunk: Chunk, contract: Contract) -> np.ndarray:
     real = (labels.values >= 0) & (labels.values != contract.ctc.blank)
     repeats = np.zeros_like(real)
     repeats[1:] = real[1:] & (labels.values[1:] == labels.values[:-1])
-    repeats[labels.offsets[:-1][labels.sizes > 0]] = False
+    repeats[labels.starts] = False
     return labels.count(real) + labels.count(repeats)

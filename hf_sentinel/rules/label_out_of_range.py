@@ -53,7 +53,7 @@ class LabelOutOfRange(Rule):
         if flags is None:
             return ()
         if valid.skips_first:
-            flags[labels.offsets[:-1][labels.sizes > 0]] = False
+            flags[labels.starts] = False
         self._leave_copies_of_bad_ids(flags, chunk, contract)
         return values_where(labels, flags, certain=valid.certain)
 

@@ -28,8 +28,7 @@ class MaskHasHoles(Rule):
         starts_run = np.empty_like(padding)
         as_bytes = padding.view(np.uint8)  # numpy compares these several times faster than booleans.
         np.greater(as_bytes[:-1], as_bytes[1:], out=starts_run[1:])
-        first = mask.offsets[:-1] if mask.smallest else mask.offsets[:-1][mask.sizes > 0]
-        starts_run[first] = ~padding[first]
+        starts_run[mask.starts] = ~padding[mask.starts]
         # Each row that is attended at an end has a run. If there are no more runs than those, there is no hole.
         if np.count_nonzero(starts_run) == np.count_nonzero(mask.holds(0, 1) | mask.holds(-1, 1)):
             return ()

@@ -23,7 +23,7 @@ class PackedRowsLeak(Rule):
         positions, mask = chunk.lined_up(column, "attention_mask") if masked else (chunk[column], None)
         restarts = np.zeros(positions.values.size, bool)
         restarts[1:] = positions.equals(0)[1:] & (positions.values[:-1] > 0)
-        restarts[positions.offsets[:-1][positions.sizes > 0]] = False
+        restarts[positions.starts] = False
         if mask:  # Padding restarts the count too.
             restarts[1:] &= mask.equals(1)[1:] & mask.equals(1)[:-1]
         return values_where(positions, restarts, variant="mask" if masked else "cache")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hf_sentinel.contract import tasks
-from hf_sentinel.contract.limits import FEATURE_COLUMNS, IGNORED, KNOWN_COLUMNS, holds_tokens
+from hf_sentinel.contract.limits import FEATURE_COLUMNS, IGNORED, KNOWN_COLUMNS, LABEL_COLUMNS, holds_tokens
 from hf_sentinel.messages import unknown
 from hf_sentinel.ragged import Ragged
 from hf_sentinel.rules.base import Chunk
@@ -14,7 +14,6 @@ from hf_sentinel.scan.sources.base import Piece, Split, normalised
 
 Roles = dict[str, str]
 """The rules' name for each column that is checked, and its stored name."""
-_LABEL_NAMES = ("labels", "label", "label_ids")
 _FEWEST_TOKENS = 1000
 
 
@@ -26,9 +25,9 @@ def roles_of(
     roles = {
         role: name
         for role, name in reversed(spelled.items())
-        if (role in KNOWN_COLUMNS or role in extra or holds_tokens(role)) and role not in _LABEL_NAMES
+        if (role in KNOWN_COLUMNS or role in extra or holds_tokens(role)) and role not in LABEL_COLUMNS
     }
-    if label := next((name for name in _LABEL_NAMES if name in spelled), None):
+    if label := next((name for name in LABEL_COLUMNS if name in spelled), None):
         roles["labels"] = spelled[label]
     roles = {role: name for role, name in roles.items() if name not in chosen.values()}
     return roles | {role: name for role, name in chosen.items() if name in stored}

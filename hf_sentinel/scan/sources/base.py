@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_sentinel.contract.limits import KNOWN_COLUMNS, holds_tokens
+from hf_sentinel.contract.limits import KNOWN_COLUMNS, LABEL_COLUMNS, holds_tokens
 from hf_sentinel.messages import InputError
 from hf_sentinel.ragged import Ragged
 
@@ -20,7 +20,7 @@ def normalised(header: str) -> str:
 
 
 def is_model_input(name: str) -> bool:
-    return name in (*KNOWN_COLUMNS, "label", "label_ids") or holds_tokens(name)
+    return name in (*KNOWN_COLUMNS, *LABEL_COLUMNS) or holds_tokens(name)
 
 
 def is_usual_column(header: str) -> bool:
