@@ -1,13 +1,17 @@
 """What Sentinel adds to a Trainer step, beside the same run without it.
 
-python -m benchmarks.step
+python -m benchmarks.step [--quick]
 """
 
-import multiprocessing
 import os
+import queue
+import random
 import statistics
+import sys
 import tempfile
+import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +20,7 @@ from datasets import Dataset
 
 from hf_sentinel import Sentinel
 from hf_sentinel.ranks import Ranks
+from hf_sentinel.recording.folder import attempt_at, records_of
 from tests.support import tiny
 from tests.support.processes import on_two_ranks
 
@@ -45,39 +50,43 @@ class Clock(hf.TrainerCallback):
 class Turns(Clock):
     """Waits after each turn of steps while the other run has its own, so that both meet the same machine."""
 
-    def __init__(self, pipe, steps):
+    def __init__(self, steps):
         super().__init__()
-        self.pipe, self.steps = pipe, steps
+        self.steps, self.go, self.means = steps, queue.SimpleQueue(), queue.SimpleQueue()
 
     def on_step_end(self, *args, **kwargs):
         super().on_step_end()
         if len(self.ticks) == self.steps:
-            self.pipe.send(np.diff(self.ticks[2:]).mean())  # The first steps of a turn warm the caches again.
-            self.pipe.recv()
+            self.means.put(np.diff(self.ticks[1:]).mean())  # The first steps of a turn warm the caches again.
+            self.go.get()
             self.ticks = []
 
-
-def train(pipe, rows, watched, collator, steps, turns):
-    callbacks = [*[Sentinel()] * watched, Turns(pipe, steps)]
-    arguments = {"per_device_train_batch_size": 8, "max_steps": steps * turns, "logging_steps": 10**6}
-    with tempfile.TemporaryDirectory() as folder:
-        tiny.trainer(folder, Free(), rows, *callbacks, collator=collator, **arguments).train()
+    def take(self):
+        self.go.put(None)
+        return self.means.get(timeout=300)
 
 
 def in_turns(rows, collator, steps, turns):
-    """The plain step and what Sentinel adds: the mean step of each turn, and then the median over the turns."""
-    runs, context = [], multiprocessing.get_context("spawn")
-    for watched in (0, 1):
-        ours, theirs = context.Pipe()
-        process = context.Process(target=train, args=(theirs, rows, watched, collator, steps, turns))
-        process.start()
-        theirs.close()
-        ours.recv()
-        runs.append((process, ours))
-    pairs = [[pipe.send(None) or pipe.recv() for _, pipe in runs] for _ in range(turns - 1)]
-    for process, pipe in runs:
-        pipe.send(None)
-        process.join()
+    """The plain step and what Sentinel adds: the mean step of each turn, and then the median over the turns.
+
+    The runs are threads of one process, since two processes that do the same differ by up to a tenth.
+    """
+    arguments = {"per_device_train_batch_size": 8, "max_steps": steps * (turns + 1), "logging_steps": 10**6}
+    clocks, threads, order, pairs = [Turns(steps), Turns(steps)], [], random.Random(0), []
+    with tempfile.TemporaryDirectory() as folder:
+        for watched, clock in enumerate(clocks):
+            trainer = tiny.trainer(folder, Free(), rows, *[Sentinel()] * watched, clock, collator=collator, **arguments)
+            threads.append(threading.Thread(target=trainer.train, daemon=True))
+            threads[-1].start()
+            clock.means.get(timeout=300)
+        for _ in range(turns):
+            means = {clock: clock.take() for clock in order.sample(clocks, 2)}
+            pairs.append([means[clock] for clock in clocks])
+        for clock, thread in zip(clocks, threads):
+            clock.go.put(None)
+            thread.join()
+        (record,) = records_of(attempt_at(Path(folder)))
+        assert arguments["max_steps"] in record.steps, "the watched run was not recorded to its end"
     return plain_and_added(pairs)
 
 
@@ -112,19 +121,28 @@ def agreement():
         print(f"two ranks: all of Sentinel adds {whole[1] / whole[0]:.1%}", flush=True)
 
 
+def own_collator(rows):
+    """Sentinel cannot know that it gives the same batch again, so it records the batch beside the rows."""
+    return hf.default_data_collator(rows)
+
+
 def main():
     rng = np.random.default_rng(0)
-    ids = rng.integers(4, tiny.VOCAB, (4000, 128))
-    text = Dataset.from_dict({"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids})
-    for name, collator in (
-        ("DataCollatorForSeq2Seq", hf.DataCollatorForSeq2Seq(tiny.tokenizer())),
-        ("default collator", hf.default_data_collator),
+    for length, name, collator in (
+        (128, "default collator", hf.default_data_collator),
+        (128, "DataCollatorForSeq2Seq", hf.DataCollatorForSeq2Seq(tiny.tokenizer())),
+        (128, "a collator of one's own", own_collator),
+        (512, "default collator", hf.default_data_collator),
     ):
-        plain, added = in_turns(text, collator, steps=50, turns=60)
+        ids = rng.integers(4, tiny.VOCAB, (4000, length))
+        text = Dataset.from_dict({"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids})
+        plain, added = in_turns(text, collator, steps=10, turns=400)
         print(
-            f"8 x 128 tokens, {name}: +{added * 1e6:.0f} us on a {plain * 1e3:.2f} ms step, {added / plain:.1%}",
+            f"8 x {length} tokens, {name}: +{added * 1e6:.0f} us on a {plain * 1e3:.2f} ms step, {added / plain:.1%}",
             flush=True,
         )
+    if "--quick" in sys.argv:
+        return
     audio = Dataset.from_dict({"input_features": list(rng.standard_normal((32, 80, 3000), np.float32))}).with_format(
         "torch"
     )

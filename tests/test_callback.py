@@ -284,7 +284,7 @@ def test_a_fault_in_sentinels_own_world_is_one_warning(tmp_path, monkeypatch, ca
     expected, callbacks = tiny.outcome(plain), [Sentinel(preflight=fault != "broken rule")]
     if fault == "full disk":
         monkeypatch.setattr(
-            "hf_sentinel.recording.ring._write_at", lambda file, content, offset: len(content) * (offset < 20_000)
+            "hf_sentinel.recording.ring.write_at", lambda file, content, offset: len(content) * (offset < 20_000)
         )
     elif fault == "unwritable":
         (tmp_path / "_sentinel").write_text("a file, where the folder should go")

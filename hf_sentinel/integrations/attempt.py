@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,10 +11,12 @@ from hf_sentinel.contract.vocabulary import Vocabulary, serialised
 from hf_sentinel.diagnosis.machine import libraries
 from hf_sentinel.integrations.config import Config
 from hf_sentinel.integrations.endings import Endings
+from hf_sentinel.integrations.envelope import Envelope, RowEncoder
 from hf_sentinel.integrations.gate import Gate
 from hf_sentinel.integrations.patches import Patches
 from hf_sentinel.integrations.skipping import Skip, SkipLog
-from hf_sentinel.integrations.tap import Envelope, RowEncoder, Tap, is_prepared
+from hf_sentinel.integrations.stock_collator import StockCollator
+from hf_sentinel.integrations.tap import Tap, TappedLoader, is_prepared
 from hf_sentinel.messages import counted, log, survived
 from hf_sentinel.probe.worker import kept_warm
 from hf_sentinel.ranks import Ranks
@@ -26,6 +27,7 @@ from hf_sentinel.recording.formats import Batch
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.report import Diagnosis, Report
 from hf_sentinel.report.text import headline
+from hf_sentinel.rules import rule_named
 from hf_sentinel.scan.examples import Describer, whole_row
 from hf_sentinel.scan.feed import Feed
 from hf_sentinel.scan.guard import Guard
@@ -63,7 +65,10 @@ class Attempt:
         self.skips = SkipLog(self.folder.path / "skipped.jsonl", config.max_skipped, self.rows, self.ranks.rank == 0)
         self.warned_batches = 0
         self.save_checkpoint: Callable[[], str | None] = lambda: None
-        self._encoder = Encoder()
+        self.uneventful = self.ranks.size == 1
+        """There has been nothing to `settle` so far."""
+        self._encoder, self._keeps_batches = Encoder(), config.record == "batches"
+        self._stock: StockCollator | None = None
         self._numbered = self._rows_seen = 0
         self._left_out: list[Envelope] = []
         self._warned: set[tuple[str, str | None]] = set()
@@ -95,7 +100,8 @@ class Attempt:
                 log.warning(
                     "a crash cannot be replayed, as %s; rows in flight are still recorded", self.model.capsule.obstacle
                 )
-            if not (keeps_model and recorder.working and config.record == "batches") or self.model.capsule.obstacle:
+            self._stock = self._stock_collator(feeds.get("train"))
+            if not (keeps_model and recorder.working and self._keeps_batches) or self.model.capsule.obstacle:
                 return
             recorder.write(formats.CAPSULE, trust.signed(pickle.dumps(self.model.capsule)))
             if self.model.tokenizer is not None:  # So that `show` need not load the capsule.
@@ -103,6 +109,14 @@ class Attempt:
             recorder.spares(self._spare_batches(feeds))
             if whole_weights and recorder.working:
                 anchors.save_initial(self.model.model, recorder.path)
+
+    def _stock_collator(self, feed: Feed | None) -> StockCollator | None:
+        """Its batches are not recorded, so a replay must be possible, and the rules can have nothing left to find."""
+        capsule = self.model.capsule
+        replayable = not capsule.obstacle and "collator.train" in capsule.parts and "tokenizer" not in capsule.problems
+        guarded = all(rule_named(name).severity != "error" for name in self.config.ignore)
+        wanted = self._keeps_batches and replayable and guarded
+        return StockCollator.of(feed.collate.original) if wanted and feed and feed.collate else None
 
     def _spare_batches(self, feeds: Mapping[str, Feed]) -> list[Batch]:
         batches: list[Batch] = []
@@ -166,55 +180,53 @@ class Attempt:
     def tap(self, loader: Any, split: str, patches: Patches) -> Tap:
         """An Accelerate loader is tapped from within, ahead of its move to the device. Any other is wrapped."""
         inner = loader.base_dataloader if is_prepared(loader) else loader
-        tap = (
-            inner
-            if type(inner) is Tap
-            else Tap(inner, self._admit, self._budget // 2, partial(self.recorder.mark, "data"))
-        )
+        if type(inner) is TappedLoader:
+            inner.sentinel_tap.split = split
+            return inner.sentinel_tap
+        stock = self._stock if split == "train" and self._stock and self._stock.serves(inner) else None
+        tap = Tap(inner, self._admit, RowEncoder(self._budget // 2, stock), self.recorder.mark)
         tap.split = split
-        if is_prepared(loader) and inner is not tap:
+        if is_prepared(loader):
             dispatches = hasattr(loader, "_fetch_batches") and not loader.split_batches
             tap.per_step = self.ranks.size if dispatches else 1
             tap.passed_over = loader.skip_batches * tap.per_step
-            patches.set(loader, "base_dataloader", tap)
+            patches.set(loader, "base_dataloader", TappedLoader(tap))
         return tap
 
     def _admit(self, tap: Tap, envelope: Envelope) -> bool:
-        if not self.gate.admit(tap, envelope):
-            self._left_out.append(envelope)
-            return False
+        if self.gate.clears(tap, envelope):
+            if envelope.repeatable:
+                envelope.exact = True
+                return True
+        else:
+            admitted = self.gate.admit(tap, envelope)
+            self.uneventful = self.uneventful and not (envelope.findings or envelope.skipped)
+            if not admitted:
+                self._left_out.append(envelope)
+                return False
+        if self._keeps_batches and self.recorder.working:
+            room = self._budget - len(envelope.rows or b"")
+            envelope.collated, envelope.exact = self._encoder.batch(envelope.batch, room)
         if envelope.failed:
-            self.recorder.batch(self.recorded(envelope, tap.split))
+            self.recorder.batch(*self.numbered([envelope], tap.split))
             self.recorder.mark("data")
             envelope.reraise()
         return True
 
-    def recorded(self, envelope: Envelope, split: str) -> Batch:
-        self._numbered += 1
-        self._rows_seen += envelope.size
-        batch = Batch(
-            self._numbered,
-            self.recorder.step,
-            split,
-            envelope.epoch,
-            envelope.ids,
-            None,
-            None,
-            False,
-            envelope.failed,
-            envelope.unreadable,
-            envelope.weightless,
-        )
-        if self.config.record == "batches" and self.recorder.working:
-            batch.rows = envelope.rows
-            batch.collated, batch.exact = self._encoder.batch(envelope.batch, self._budget - len(batch.rows or b""))
-        return batch
-
-    def record_step(
-        self, envelopes: Sequence[Envelope], rng: list[bytes], rates: list[float], previous_norm: float | None
-    ) -> list[int]:
-        batches = [self.recorded(envelope, "train") for envelope in envelopes]
-        return self.recorder.window(batches, rng, rates, previous_norm)
+    def numbered(self, envelopes: Sequence[Envelope], split: str) -> list[Batch]:
+        """As they go into the record, in the order in which they run."""
+        batches, step = [], self.recorder.step
+        for it in envelopes:
+            it.number = self._numbered = self._numbered + 1
+            self._rows_seen += it.size
+            rows = it.rows if self._keeps_batches else None
+            batches.append(
+                Batch(
+                    it.number, step, split, it.epoch, it.ids, rows, it.collated, it.exact,
+                    it.failed, it.unreadable, it.weightless,
+                )
+            )  # fmt: skip
+        return batches
 
     def settle(self, envelopes: Sequence[Envelope], tap: Tap, *, also: bool = False) -> bool:
         """Agree with the other ranks: log skips, warn, or stop. Returns whether any rank set `also`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_sentinel.integrations.attempt import Attempt
 from hf_sentinel.integrations.patches import Patches
-from hf_sentinel.integrations.tap import is_prepared
+from hf_sentinel.integrations.tap import TappedLoader, is_prepared
 
 
 class Evaluations:
@@ -40,8 +40,8 @@ class Evaluations:
 
         def prediction_step(step: Callable[..., Any], *step_args: Any, **step_kwargs: Any) -> Any:
             envelopes = tap.take(1)
-            for envelope in envelopes:
-                recorder.batch(batch := attempt.recorded(envelope, split))
+            for batch in attempt.numbered(envelopes, split):
+                recorder.batch(batch)
                 recorder.batch_number = batch.number
             attempt.settle(envelopes, tap)
             recorder.mark("evaluation")
@@ -61,7 +61,7 @@ class Evaluations:
             patches.around(trainer, "prediction_step", prediction_step)
             if trainer.compute_metrics is not None:
                 patches.around(trainer, "compute_metrics", compute_metrics)
-            result = original(loader if is_prepared(loader) else tap, *rest, **kwargs)
+            result = original(loader if is_prepared(loader) else TappedLoader(tap), *rest, **kwargs)
             attempt.settle([], tap)
         recorder.step, recorder.split, recorder.batch_number, phase = outside  # A callback may evaluate in mid-step.
         recorder.mark(phase)

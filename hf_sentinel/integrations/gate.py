@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hf_sentinel.integrations.config import Config
+from hf_sentinel.integrations.envelope import Envelope, RowEncoder
 from hf_sentinel.integrations.skipping import without
-from hf_sentinel.integrations.tap import Envelope, RowEncoder, Tap
+from hf_sentinel.integrations.tap import Tap
 from hf_sentinel.messages import warn_of_fault
 from hf_sentinel.probe.isolation import undisturbed
 from hf_sentinel.scan.feed import Collator
@@ -24,6 +25,16 @@ class Gate:
         self.spares: dict[str, list[tuple[int, Any]]] = {}
         self.whole_row: Callable[[str, int], Any] = lambda split, row: None
         self._last_good: dict[str, Envelope] = {}
+
+    def clears(self, tap: Tap, envelope: Envelope) -> bool:
+        """The short way, which nearly every batch takes. Any other must ask `admit`."""
+        split = tap.split
+        if not (self._guarding and self.guard and self.guard.checker.clears(envelope.batch, split == "train")):
+            return False
+        if split in self.set_aside and not self.set_aside[split].keys().isdisjoint(envelope.ids or ()):
+            return False
+        self._last_good[split] = envelope
+        return True
 
     def admit(self, tap: Tap, envelope: Envelope) -> bool:
         """False for an evaluation batch of which nothing is left. A fault in here turns the guard off."""

@@ -3,14 +3,13 @@
 import copy
 import math
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 
-@dataclass(kw_only=True)
-class Boundary:
+class Boundary(Struct):
     """What a checkpoint at the start of a step must hold, beyond the weights and the optimizer."""
 
     step: int
@@ -45,25 +44,24 @@ class GradientWatch:
         self.last_read: float | None = None
         self._flag: torch.Tensor | None = None
         self._optimizer: Any = None
-        self._unread: deque[tuple[Boundary, torch.Tensor, Any]] = deque()
+        self.unread: deque[tuple[Boundary, torch.Tensor, Any]] = deque()
 
-    def is_ruinous(self, boundary: Boundary, optimizer: Any, scheduler: Any, sharded: bool) -> bool:
+    def is_ruinous(self, boundary: Boundary, trainer: Any, sharded: bool) -> bool:
         """Call before the update. False also when the answer is left to `deferred`."""
         norm, self.norm, self.last_read = self.norm, None, None
         if norm is None and not sharded:  # Older versions compute no norm when clipping is off.
             norm = torch.nn.utils.get_total_norm([p.grad for p in self._model.parameters() if p.grad is not None])
         if norm is None:
             return False
-        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-        if (
-            self._may_defer
-            and waits_for_device(norm)
-            and _is_fused(inner := getattr(optimizer, "optimizer", optimizer))
-        ):
-            self._defer(boundary, norm, inner, scheduler)
-            return False
+        if type(norm) is not torch.Tensor and hasattr(norm, "full_tensor"):
+            norm = norm.full_tensor()
+        if self._may_defer and waits_for_device(norm):
+            optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+            if _is_fused(optimizer):
+                self._defer(boundary, norm, optimizer, trainer.lr_scheduler)
+                return False
         self.last_read = float(norm)
-        if math.isfinite(self.last_read):
+        if self.last_read < math.inf:
             return False
         # Finite gradients can overflow in the sum of their squares, and clipping then zeroes them harmlessly.
         return sharded or not all(p.grad.isfinite().all() for p in self._model.parameters() if p.grad is not None)
@@ -79,19 +77,19 @@ class GradientWatch:
         if self._flag.is_cuda:
             arrived = torch.cuda.Event()
             arrived.record(torch.cuda.current_stream(self._flag.device))
-        self._unread.append((boundary, on_host, arrived))
+        self.unread.append((boundary, on_host, arrived))
 
     def deferred(self, *, wait: bool) -> Boundary | None:
         """The start of the first step whose gradients were not finite. The weights have been frozen since."""
-        while self._unread:
-            boundary, on_host, arrived = self._unread[0]
+        while self.unread:
+            boundary, on_host, arrived = self.unread[0]
             if arrived is not None and not arrived.query():
                 if not wait:
                     return None
                 arrived.synchronize()
             if on_host.item():
                 return boundary
-            self._unread.popleft()
+            self.unread.popleft()
         return None
 
     def close(self) -> None:

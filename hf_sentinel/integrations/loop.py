@@ -129,7 +129,8 @@ class _WatchedLoader:
             self._steps = recorder.step = self._steps + 1
             envelopes = tap.take(1)
             with survived("this step was not recorded"):
-                recorder.batch_number = max(attempt.record_step(envelopes, self._random.take(), [], None), default=0)
+                recorder.window(attempt.numbered(envelopes, "train"), self._random.take(), [], None)
+            recorder.batch_number = envelopes[-1].number if envelopes else 0
             attempt.settle(envelopes, tap)
             # The user computes the loss, so a stand-in batch cannot be given no weight. One process omits it.
             if envelopes and envelopes[0].weightless:

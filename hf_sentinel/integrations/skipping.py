@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_sentinel.contract.limits import IGNORED
-from hf_sentinel.integrations.tap import Envelope
+from hf_sentinel.integrations.envelope import Envelope
 from hf_sentinel.messages import log, survived
 from hf_sentinel.scan.feed import Collator
 

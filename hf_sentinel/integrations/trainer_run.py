@@ -1,7 +1,6 @@
 """Following one `train()`, `evaluate()` or `predict()` from inside, by wrapping a few of the Trainer's methods."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,12 @@ from hf_sentinel.failure import NON_FINITE_GRADIENTS
 from hf_sentinel.integrations.attempt import Attempt
 from hf_sentinel.integrations.checkpoints import Checkpoints
 from hf_sentinel.integrations.config import Config
+from hf_sentinel.integrations.envelope import Envelope
 from hf_sentinel.integrations.evaluation import Evaluations
 from hf_sentinel.integrations.gradients import Boundary, GradientWatch, running_statistics
 from hf_sentinel.integrations.patches import Patches
 from hf_sentinel.integrations.skipping import Skip
-from hf_sentinel.integrations.tap import Envelope, Tap, is_prepared
+from hf_sentinel.integrations.tap import Tap, TappedLoader, is_prepared
 from hf_sentinel.messages import survived, warn_of_fault
 from hf_sentinel.recording.anchors import Snapshots
 from hf_sentinel.recording.folder import NAME
@@ -74,7 +74,7 @@ class TrainerRun:
         self._iterator: Any = None
         self._taps: list[Tap] = []
         self._window: list[Envelope] = []
-        self._waiting: deque[tuple[int, bool]] = deque()
+        self._waiting: list[Envelope] = []
         self._weightless = False
         self._random = RandomState(trainer.args.device)
 
@@ -110,9 +110,11 @@ class TrainerRun:
         around(trainer, "get_batch_samples", self._get_batch_samples)
         around(trainer, "training_step", self._training_step)
         around(trainer, "log", self._log)
-        around(trainer.callback_handler, "on_pre_optimizer_step", self._after_callbacks)
         around(trainer.accelerator, "backward", self._backward)
-        around(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
+        # A scaler skips its own overflows, and DeepSpeed has already stepped.
+        if not (_RULE in self._config.ignore or trainer.accelerator.scaler is not None or trainer.is_deepspeed_enabled):
+            around(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
+            around(trainer.callback_handler, "on_pre_optimizer_step", self._before_update)
         if self._config.preflight:
             for feed in self.pipeline.feeds.values():
                 if not feed.scheduled:
@@ -125,68 +127,81 @@ class TrainerRun:
         self.attempt.save_checkpoint = lambda: None
         for tap in self._taps:  # Nothing may keep loader workers alive.
             tap.release()
-        self._iterator, self._taps, self._window = None, [], []
+        self._iterator, self._taps, self._window, self._waiting = None, [], [], []
 
     def _get_train_dataloader(self, original: Callable[..., Any]) -> Any:
         loader = original()
         if is_prepared(loader) or not isinstance(loader, torch.utils.data.DataLoader):
             return loader
-        return self.attempt.tap(loader, "train", self.patches)  # A subclass built its own.
+        return TappedLoader(self.attempt.tap(loader, "train", self.patches))  # A subclass built its own.
 
     def _tap_of(self, iterator: Any) -> tuple[Tap, Iterator[Any]]:
         """A resumed run rebuilds its loader, so the live one is found through the epoch's iterator."""
         owner = iterator.gi_frame.f_locals.get("self") if getattr(iterator, "gi_frame", None) else None
-        if is_prepared(owner) or type(owner) is Tap:
+        if type(owner) is Tap:
+            return owner, iterator
+        if is_prepared(owner):
             return self.attempt.tap(owner, "train", self.patches), iterator
         tap = self.attempt.tap(iterator, "train", self.patches)
         return tap, iter(tap)
 
+    def _begin_epoch(self, iterator: Any) -> None:
+        self._recorder.mark("data")
+        self._iterator = iterator
+        tap, self._source = self._tap_of(iterator)
+        tap.epoch, tap.armed = int(self.trainer.state.epoch or 0), True
+        self._taps = [*(other for other in self._taps if other is not tap), tap]
+
     def _get_batch_samples(self, original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, recorder = self.trainer, self._recorder
+        trainer, recorder, before_fetch = self.trainer, self._recorder, None
         recorder.step, recorder.split = trainer.state.global_step + 1, "train"
-        if iterator is not self._iterator or not self._taps[-1].announces_fetches:
-            recorder.mark("data")
-        before_fetch = None
         if iterator is not self._iterator:
             # A run resumed at an epoch's start loads the random state before the fetch; elsewhere, after it.
-            before_fetch, self._iterator = self._random.take(), iterator
-            tap, self._source = self._tap_of(iterator)
-            tap.epoch, tap.armed = int(trainer.state.epoch or 0), True
-            self._taps = [*(other for other in self._taps if other is not tap), tap]
+            before_fetch = self._random.take()
+            self._begin_epoch(iterator)
+        elif not self._taps[-1].announces_fetches:
+            recorder.mark("data")
         tap = self._taps[-1]
         batches, items = original(self._source, *args, **kwargs)
         self._window = envelopes = tap.take(len(batches))
+        self._waiting = envelopes[tap.per_step - 1 :: tap.per_step]
         rng = self._random.take()
-        self._boundary = Boundary(step=recorder.step, epoch=trainer.state.epoch, rng=before_fetch or rng)
-        self._waiting.clear()
+        self._boundary = boundary = Boundary(recorder.step, trainer.state.epoch, before_fetch or rng)
         try:
             rates = [float(group["lr"]) for group in trainer.optimizer.param_groups]
-            numbers = self.attempt.record_step(envelopes, rng, rates, self._gradients.last_read)
-            own = slice(tap.per_step - 1, None, tap.per_step)
-            self._waiting.extend(zip(numbers[own], [envelope.weightless for envelope in envelopes[own]]))
-            self._boundary.last_batch = max(numbers, default=0)
-            self._boundary.statistics = [buffer.clone() for buffer in self._statistics]
+            recorder.window(self.attempt.numbered(envelopes, "train"), rng, rates, self._gradients.last_read)
+            boundary.last_batch = envelopes[-1].number if envelopes else 0
+            if self._statistics:
+                boundary.statistics = [buffer.clone() for buffer in self._statistics]
         except Exception as error:
             warn_of_fault("this step was not recorded", error)
-        if self.attempt.settle(envelopes, tap, also=self._gradients.deferred(wait=False) is not None):
+        if self.attempt.uneventful and not self._gradients.unread:
+            return batches, items
+        return batches, self._settle(batches, items)
+
+    def _settle(self, batches: list[Any], items: Any) -> Any:
+        """Stop or skip, in step with the other ranks. Returns the count of items that the loss is divided by."""
+        if self.attempt.settle(self._window, self._taps[-1], also=self._gradients.deferred(wait=False) is not None):
             self.stop_if_frozen()
-        for batch, envelope in zip(batches, envelopes):
+        for batch, envelope in zip(batches, self._window):
             if envelope.true_labels is not None:
                 batch["labels"] = envelope.true_labels.to(batch["labels"].device)
                 items = items.clamp(min=1) if torch.is_tensor(items) else items and max(items, 1)
-        return batches, items
+        return items
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._waiting:
-            self._recorder.batch_number, self._weightless = self._waiting.popleft()
-        self._recorder.mark("forward")
+        recorder, waiting = self._recorder, self._waiting
+        if waiting:
+            envelope = waiting.pop(0)
+            recorder.batch_number, self._weightless = envelope.number, envelope.weightless
+        recorder.mark("forward")
         loss = original(*args, **kwargs)
-        if not self._waiting:
-            self._recorder.mark("optimizer")
+        if not waiting:
+            recorder.advance("optimizer")
         return loss * 0 if self._weightless else loss
 
     def _backward(self, original: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
-        self._recorder.mark("backward")
+        self._recorder.advance("backward")
         return original(loss * 0 if self._weightless else loss, **kwargs)
 
     def _clip_grad_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -207,28 +222,21 @@ class TrainerRun:
         logs.update({name: value for name, value in logged.items() if name not in ours})  # train() returns this dict.
         return result
 
-    def _after_callbacks(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _before_update(self, callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The user's own callback may clear bad gradients, and then there is nothing to stop for."""
-        control = original(*args, **kwargs)
-        self._before_update()
-        return control
-
-    def _before_update(self) -> None:
-        trainer, boundary, ruinous = self.trainer, self._boundary, False
-        # A scaler skips its own overflows, and DeepSpeed has already stepped.
-        if (
-            _RULE in self._config.ignore
-            or not boundary
-            or trainer.accelerator.scaler is not None
-            or trainer.is_deepspeed_enabled
-        ):
-            return
+        control = callbacks(*args, **kwargs)
+        trainer, boundary = self.trainer, self._boundary
         try:
-            ruinous = self._gradients.is_ruinous(boundary, trainer.optimizer, trainer.lr_scheduler, self._sharded)
+            if not (boundary and self._gradients.is_ruinous(boundary, trainer, self._sharded)):
+                return control
         except Exception as error:
             warn_of_fault("the gradients of this step were not checked", error)
-        if not ruinous:
-            return
+            return control
+        self._prevent_update(boundary)
+        return control
+
+    def _prevent_update(self, boundary: Boundary) -> None:
+        trainer = self.trainer
         if self._config.on_bad_row == "warn":
             self.attempt.warn(
                 [

@@ -1,12 +1,14 @@
 """What is stored in a rank's folder. docs/formats.md describes it; a change here needs a new FORMAT."""
 
+from collections.abc import Sequence
 from typing import Literal
 
+import xxhash
 from msgspec import Struct, field
 
 from hf_sentinel.failure import Failure
 
-FORMAT = 1
+FORMAT = 2
 
 META, ENDING, EVENTS = "meta.json", "ending.json", "checkpoints.json"
 RING, STATUS, STEPS, SPARES = "ring.bin", "status.bin", "steps.bin", "spares.bin"
@@ -91,6 +93,7 @@ class Batch(Struct, array_like=True, tag=0):
     rows: bytes | None
     """Before collation."""
     collated: bytes | None
+    """None if it must be collated again."""
     exact: bool = True
     """False if a heavy or unusual value is stored as an outline."""
     failed: Literal["", "collator", "dataset"] = ""
@@ -109,3 +112,13 @@ class Window(Struct, array_like=True, tag=1):
     rates: list[float]
     previous_norm: float | None = None
     """The gradient norm of the step before, by which a replay is shown to be faithful."""
+
+
+def summary(batches: Sequence[Batch]) -> tuple[list[int], list[int], int]:
+    """Of a step: the numbers of its batches, the ids of their rows, and a checksum of their content."""
+    numbers, ids, digest = [], [], 0
+    for batch in batches:
+        numbers.append(batch.number)
+        ids += batch.ids or []
+        digest = xxhash.xxh3_64_intdigest(batch.rows or batch.collated or b"", digest)
+    return numbers, ids, digest

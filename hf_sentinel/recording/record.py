@@ -14,8 +14,9 @@ from hf_sentinel import process
 from hf_sentinel.contract import Contract
 from hf_sentinel.messages import InputError
 from hf_sentinel.recording import formats
-from hf_sentinel.recording.formats import Batch, Ending, Exit, Meta, Status, Window
+from hf_sentinel.recording.formats import Batch, Ending, Exit, Meta, Status, Window, summary
 from hf_sentinel.recording.ring import read_ring
+from hf_sentinel.recording.status import read_status
 
 T = TypeVar("T")
 _SILENCE_ELSEWHERE = 300
@@ -40,11 +41,12 @@ class Record:
             return msgspec.json.decode((self.path / name).read_bytes(), type=kind)
         return None
 
-    def _frames(self, name: str, kind: Any) -> Iterator[Any]:
-        decoder = msgspec.msgpack.Decoder(kind)
+    def _entries(self, name: str, kind: Any) -> Iterator[Any]:
+        single = self.meta.format == 1  # Since then a frame holds a list.
+        decoder = msgspec.msgpack.Decoder(kind if single else list[kind])
         for frame in read_ring(self.shared(name) if name == formats.SPARES else self.path / name):
             with suppress(msgspec.DecodeError, UnicodeError):
-                yield decoder.decode(frame)
+                yield from [decoder.decode(frame)] if single else decoder.decode(frame)
 
     def text(self, name: str) -> str:
         with suppress(OSError), open(self.path / name, errors="replace") as file:
@@ -85,8 +87,10 @@ class Record:
 
     @cached_property
     def status(self) -> Status:
-        statuses = list(self._frames(formats.STATUS, Status))
-        return statuses[-1] if statuses else Status(self.meta.first_step + 1, "start", 0)
+        start = Status(self.meta.first_step + 1, "start", 0)
+        if self.meta.format == 1:  # It was a ring then.
+            return [start, *self._entries(formats.STATUS, Status)][-1]
+        return read_status(self.path / formats.STATUS) or start
 
     @property
     def last_sign_of_life(self) -> float:
@@ -104,12 +108,12 @@ class Record:
 
     @cached_property
     def _ring(self) -> list[Batch | Window]:
-        return list(self._frames(formats.RING, Batch | Window))
+        return list(self._entries(formats.RING, Batch | Window))
 
     @cached_property
     def batches(self) -> dict[int, Batch]:
         """By number. Spare rows, set aside at the start to serve as controls, have negative numbers."""
-        recorded = [*self._frames(formats.SPARES, Batch), *self._ring]
+        recorded = [*self._entries(formats.SPARES, Batch), *self._ring]
         return {frame.number: frame for frame in recorded if isinstance(frame, Batch)}
 
     @cached_property
@@ -130,7 +134,11 @@ class Record:
     @cached_property
     def steps(self) -> dict[int, tuple[list[int], int]]:
         """The rows of each step and a checksum of their content, kept for far longer than the batches."""
-        return {step: (ids, digest) for step, ids, digest in self._frames(formats.STEPS, tuple[int, list[int], int])}
+        steps = {step: (ids, digest) for step, ids, digest in self._entries(formats.STEPS, tuple[int, list[int], int])}
+        for window in () if self.ending else self._ring:  # A run that was killed has its last steps only there.
+            if isinstance(window, Window) and all(number in self.batches for number in window.batches):
+                steps[window.step] = summary([self.batches[number] for number in window.batches])[1:]
+        return steps
 
     @cached_property
     def anchors(self) -> dict[int, str]:

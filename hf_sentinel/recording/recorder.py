@@ -12,25 +12,25 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 import psutil
-import xxhash
 
 from hf_sentinel import process
 from hf_sentinel.failure import Failure
 from hf_sentinel.files import write_atomically
 from hf_sentinel.messages import warn_of_fault
-from hf_sentinel.recording import formats, trust
+from hf_sentinel.recording import formats, status, trust
 from hf_sentinel.recording.folder import RunFolder
-from hf_sentinel.recording.formats import Batch, Command, Ending, Meta, Phase, Window
-from hf_sentinel.recording.ring import RingWriter
+from hf_sentinel.recording.formats import Batch, Command, Ending, Meta, Phase, Window, summary
+from hf_sentinel.recording.ring import RingWriter, create, write_at
 from hf_sentinel.recording.stacks import StackDumps
 from hf_sentinel.report import Report
 
 F = TypeVar("F", bound=Callable[..., None])
 DEFAULT_RECORD_BYTES = 128 << 20
 _STEPS_BYTES = 8 << 20
-_STATUS_BYTES = 1 << 12
+_STEPS_AT_ONCE = 256
 _KEPT_AFTER_SUCCESS = (formats.META, formats.ENDING, formats.STATUS, formats.STEPS, formats.EVENTS)
-_encode = msgspec.msgpack.Encoder().encode
+_UNMOVED: list[bytes | None] = [None] * 4
+_encode, _pack, _CODES = msgspec.msgpack.Encoder().encode, status.HEADER.pack, status.CODES
 
 
 def _harmless(method: F) -> F:
@@ -54,10 +54,12 @@ class Recorder:
         self.phase: Phase = "start"
         self._rank = rank
         self._writers: list[RingWriter] = []
+        self._status: int | None = None
         self._stacks: StackDumps | None = None
         self._checkpoints: dict[int, str] = {}
         self._rng: list[bytes] = []
-        self._whole_rng_at = 0
+        self._recent_steps: list[tuple[int, list[int], int]] = []
+        self._catch_up_at = 0
 
     @_harmless
     def open(self, **facts: Any) -> None:
@@ -73,13 +75,10 @@ class Recorder:
             **facts,
         )
         self.write(formats.META, meta)
-        for name, capacity in (
-            (formats.RING, self.capacity),
-            (formats.STEPS, _STEPS_BYTES),
-            (formats.STATUS, _STATUS_BYTES),
-        ):
+        for name, capacity in ((formats.RING, self.capacity), (formats.STEPS, _STEPS_BYTES)):
             self._writers.append(RingWriter(self.path / name, capacity))
-        self._ring, self._steps, self._status = self._writers
+        self._ring, self._steps = self._writers
+        self._status = create(self.path / formats.STATUS)
         self._stacks = StackDumps(self.path)
         self.mark("start")
 
@@ -103,51 +102,61 @@ class Recorder:
     def mark(self, phase: Phase, fetching: list[int] | None = None) -> None:
         """Called several times a step, hence without the decorator."""
         self.phase = phase
-        if self._writers:
+        if self._status is not None:
             try:
-                self._status.write(
-                    _encode((self.step, phase, self.batch_number, self.split, fetching and fetching[:256]))
-                )
+                details = b""
+                if fetching or self.split != "train":
+                    details = _encode((self.split, fetching and fetching[: status.MOST_IDS]))
+                write_at(self._status, _pack(_CODES[phase], self.step, self.batch_number, len(details)) + details, 0)
             except Exception as error:
                 self.give_up(error)
+
+    def advance(self, phase: Phase) -> None:
+        """A later phase of the same batch, for which one byte will do."""
+        self.phase = phase
+        try:
+            if self._status is not None:
+                write_at(self._status, _CODES[phase], 0)
+        except OSError as error:
+            self.give_up(error)
 
     @_harmless
     def batch(self, batch: Batch) -> None:
-        self._ring.write(_encode(batch))
+        self._ring.write(_encode([batch]))
 
-    def window(self, batches: Sequence[Batch], rng: list[bytes], rates: list[float], norm: float | None) -> list[int]:
-        """Record the step that is about to begin. Returns the numbers of its batches."""
-        numbers: list[int] = []
-        ids: list[int] = []
-        digest = 0
-        for batch in batches:
-            numbers.append(batch.number)
-            ids += batch.ids or ()
-            digest = xxhash.xxh3_64_intdigest(batch.rows or batch.collated or b"", digest)
-        if self._writers:
-            try:
-                for batch in batches:
-                    self._ring.write(_encode(batch))
-                self._ring.write(_encode(Window(self.step, numbers, self._moved(rng), rates, norm)))
-                self._steps.write(_encode((self.step, ids, digest)))
-            except Exception as error:
-                self.give_up(error)
-        return numbers
+    def window(self, batches: list[Batch], rng: Any, rates: list[float], norm: float | None) -> None:
+        """Record the step that is about to begin. Its window shares a write with its last batch."""
+        if not self._writers:
+            return
+        try:
+            ring, moved = self._ring, _UNMOVED
+            if ring.written >= self._catch_up_at or len(self._recent_steps) >= _STEPS_AT_ONCE:
+                # Long before the ring comes round, so that its oldest steps can be read and no ids go with it.
+                self._catch_up_at, moved = ring.written + self.capacity // 64, rng
+                self._write_recent_steps()
+            elif rng is not self._rng:
+                moved = [None if part == old else part for part, old in zip(rng, self._rng)]
+            self._rng = rng
+            numbers, ids, digest = summary(batches)
+            while len(batches) > 1:
+                ring.write(_encode([batches.pop(0)]))
+            ring.write(_encode([*batches, Window(self.step, numbers, moved, rates, norm)]))
+            self._recent_steps.append((self.step, ids, digest))
+        except Exception as error:
+            self.give_up(error)
 
-    def _moved(self, rng: list[bytes]) -> list[bytes | None]:
-        """Only the parts that changed, but all of them often enough that the ring's oldest steps can be read."""
-        before, self._rng = self._rng, rng
-        if self._ring.written >= self._whole_rng_at:
-            self._whole_rng_at = self._ring.written + self.capacity // 64
-            return list(rng)
-        return [None if part == old else part for part, old in zip(rng, before)]
+    @_harmless
+    def _write_recent_steps(self) -> None:
+        steps, self._recent_steps = self._recent_steps, []
+        if steps and self._writers:
+            self._steps.write(_encode(steps))
 
     @_harmless
     def spares(self, batches: Sequence[Batch]) -> None:
         writer = RingWriter(self.path / formats.SPARES, self.capacity // 4)
         try:
             for batch in batches:
-                writer.write(_encode(batch))
+                writer.write(_encode([batch]))
         finally:
             writer.close()
 
@@ -162,6 +171,7 @@ class Recorder:
         self.write(formats.EVENTS, self._checkpoints)
 
     def end(self, state: Any, failure: Failure | None = None) -> None:
+        self._write_recent_steps()
         self.write(formats.ENDING, Ending(state=state, time=time.time(), failure=failure))
         self._close()
         if state == "finished":
@@ -185,6 +195,10 @@ class Recorder:
         while self._writers:
             with suppress(OSError):
                 self._writers.pop().close()
+        if self._status is not None:
+            file, self._status = self._status, None
+            with suppress(OSError):
+                os.close(file)
         if self._stacks:
             self._stacks.close()
             self._stacks = None

@@ -14,42 +14,44 @@ import xxhash
 _MAGIC = b"\xf0SNT"
 _HEADER = struct.Struct("<4sIQQ")  # magic, length, sequence number, checksum seeded with that number
 _pack, _checksum = _HEADER.pack, xxhash.xxh3_64_intdigest
-_GROWTH = 1 << 20
-_SMALL_FRAME = 1 << 17
+_GROWTH = 1 << 17
+"""Linux caches one write as one folio, and each later write into a folio walks all of its blocks."""
+
+
+def create(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
 
 
 class RingWriter:
     def __init__(self, path: Path, capacity: int) -> None:
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
+        self._file = create(path)
         self._capacity = capacity
-        self._offset = self._number = self._size = self._earlier_laps = 0
-
-    @property
-    def written(self) -> int:
-        return self._earlier_laps + self._offset
+        self._offset = self._number = self._size = self.written = 0
 
     def write(self, content: bytes) -> None:
         self._number = number = self._number + 1
         frame = _pack(_MAGIC, len(content), number, _checksum(content, number)) + content
-        if self._offset + len(frame) > self._size:
-            self._make_room(len(frame))
-        if _write_at(self._file, frame, self._offset) != len(frame):
+        length = len(frame)
+        if self._offset + length > self._size:
+            self._make_room(length)
+        if write_at(self._file, frame, self._offset) != length:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._offset += len(frame)
+        self._offset += length
+        self.written += length
 
     def _make_room(self, length: int) -> None:
         """Growing a file costs several times more than overwriting it, so it grows ahead of small frames."""
         if self._offset + length > self._capacity:
-            self._offset, self._earlier_laps = 0, self.written
+            self._offset = 0
         end = self._offset + length
-        if end > self._size and length < _SMALL_FRAME:
+        if end > self._size and length < _GROWTH // 2:
             end = max(end, min((end // _GROWTH + 1) * _GROWTH, self._capacity))
-            _write_at(self._file, bytes(end - self._size), self._size)
+            write_at(self._file, bytes(end - self._size), self._size)
         self._size = max(self._size, end)
 
     def close(self) -> None:
         try:
-            if not self._earlier_laps:
+            if self.written == self._offset:
                 os.ftruncate(self._file, self._offset)
         finally:
             os.close(self._file)
@@ -60,7 +62,7 @@ def _seek_and_write(file: int, content: bytes, offset: int) -> int:
     return os.write(file, content)
 
 
-_write_at = getattr(os, "pwrite", _seek_and_write)  # Windows has no pwrite.
+write_at = getattr(os, "pwrite", _seek_and_write)  # Windows has no pwrite.
 
 
 def read_ring(path: Path) -> list[memoryview]:

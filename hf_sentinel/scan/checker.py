@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_sentinel.contract import Contract, Range
+from hf_sentinel.contract import Contract
 from hf_sentinel.ragged import Ragged, all_within, as_numpy, entries_of
 from hf_sentinel.rules.base import ANY_VALUE, Chunk, Hit, Rule
 
@@ -32,7 +32,7 @@ class Found(NamedTuple):
 class _Shortcut(NamedTuple):
     """All that is left to check in a batch whose shapes have passed before."""
 
-    ranges: list[tuple[str, Range]]
+    ranges: list[tuple[str, int | None, int | None, Sequence[int]]]
     rest: list[tuple[Rule, str]]
 
 
@@ -45,18 +45,27 @@ class Checker:
     def check(self, chunk: Chunk) -> list[Found]:
         return _one_per_cause(self._run(self._plan(chunk), chunk))
 
+    def clears(self, batch: Any, training: bool) -> bool:
+        """True only if a batch has no error. It runs at every step, and knows only tensors of shapes that passed."""
+        arrays, shapes = {}, [training]
+        try:
+            for name, tensor in (batch if type(batch) is dict else batch.data).items():
+                array = arrays[name] = tensor.numpy()
+                shapes += name, array.shape, array.dtype
+            return self._passes(self._shortcuts[tuple(shapes)], arrays, training)
+        except Exception:
+            return False
+
+    def _passes(self, shortcut: _Shortcut, arrays: dict[str, np.ndarray], training: bool) -> bool:
+        for name, low, high, allowed in shortcut.ranges:
+            if not all_within(arrays[name], low, high, allowed):
+                return False
+        return not (shortcut.rest and self._run(shortcut.rest, batch_chunk(arrays, training)))
+
     def errors(self, arrays: dict[str, np.ndarray], training: bool) -> list[Found]:
-        """The errors in a batch. It runs at every step, so shapes that passed once are not judged again."""
-        shapes: tuple[Any, ...] = (training,)
-        for name, array in arrays.items():
-            shapes += (name, array.shape, array.dtype)
-        if shortcut := self._shortcuts.get(shapes):
-            for name, valid in shortcut.ranges:
-                if not all_within(arrays[name], valid.low, valid.high, valid.allowed):
-                    break
-            else:
-                if not (shortcut.rest and self._run(shortcut.rest, batch_chunk(arrays, training))):
-                    return []
+        shapes = _shapes(arrays, training)
+        if shapes in self._shortcuts and self._passes(self._shortcuts[shapes], arrays, training):
+            return []
         chunk = batch_chunk(arrays, training)
         plan = [step for step in self._plan(chunk) if step[0].may_fail(self.contract)]
         errors = [found for found in _one_per_cause(self._run(plan, chunk)) if found.is_error]
@@ -71,7 +80,7 @@ class Checker:
             if valid is None:
                 shortcut.rest.append((rule, name))
             elif valid is not ANY_VALUE and chunk[name].values.size:
-                shortcut.ranges.append((name, valid))
+                shortcut.ranges.append((name, valid.low, valid.high, valid.allowed))
         return shortcut
 
     def _plan(self, chunk: Chunk) -> list[tuple[Rule, str]]:
@@ -89,6 +98,13 @@ class Checker:
         return [
             Found(rule, name, hit) for rule, name in plan for hit in rule.check(name, chunk, contract) if len(hit.rows)
         ]
+
+
+def _shapes(arrays: dict[str, np.ndarray], training: bool) -> tuple[Any, ...]:
+    shapes: tuple[Any, ...] = (training,)
+    for name, array in arrays.items():
+        shapes += (name, array.shape, array.dtype)
+    return shapes
 
 
 def _one_per_cause(found: list[Found]) -> list[Found]:
@@ -119,10 +135,14 @@ def host_arrays(batch: Any) -> dict[str, np.ndarray]:
     """The batch's tensors that can be read without waiting for a device."""
     arrays = {}
     for name, value in (entries_of(batch) or {}).items():
-        if (getattr(value, "is_cpu", False) and not value.is_sparse) or isinstance(value, np.ndarray):
+        try:
+            array = value.numpy()  # Refused for a tensor on a device. Asking first would cost as much again.
+        except (AttributeError, TypeError, RuntimeError):
+            if not ((getattr(value, "is_cpu", False) and not value.is_sparse) or isinstance(value, np.ndarray)):
+                continue
             array = as_numpy(value)
-            if array.ndim and array.dtype.kind in "biuf":
-                arrays[name] = array
+        if array.ndim and array.dtype.kind in "biuf":
+            arrays[name] = array
     return arrays
 
 
