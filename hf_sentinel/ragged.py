@@ -146,7 +146,8 @@ class Ragged:
             unsigned = values.view(_UNSIGNED[values.itemsize])  # A negative is now huge, so one pass checks both ends.
             if not exempt:
                 return bool(np.maximum.reduce(unsigned) < high)
-            return np.count_nonzero(unsigned >= high) == sum([self.occurrences(value) for value in exempt])
+            beyond = np.count_nonzero(unsigned > high - 1)  # numpy's `>=` is half as slow again on these.
+            return beyond == sum([self.occurrences(value) for value in exempt])
         return (high is None or self.max < high) and (low is None or self.min >= low)
 
     def occurrences(self, value: int) -> int:

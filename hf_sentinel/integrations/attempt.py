@@ -191,6 +191,8 @@ class Attempt:
             tap.per_step = self.ranks.size if dispatches else 1
             tap.passed_over = loader.skip_batches * tap.per_step
             patches.set(loader, "base_dataloader", TappedLoader(tap))
+            if not hasattr(inner, "state_dict"):  # Accelerate asks for each batch, which is slow through a stand-in.
+                patches.set(loader, "_update_state_dict", type(None))
         return tap
 
     def _admit(self, tap: Tap, envelope: Envelope) -> bool:

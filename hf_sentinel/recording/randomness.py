@@ -16,7 +16,8 @@ _WATCHED_BYTES = 32
 _TORCH_HEADER_BYTES = 160
 """More than comes before the twister in torch's generator, and far less than the twister's own size."""
 _NO_TORCH_GAUSSIAN = bytes(40)
-_UNWATCHED = ctypes.create_string_buffer(1)
+_UNWATCHED = memoryview(b"")
+_NUMPY, _DEVICE = 1, 3
 
 
 class RandomState:
@@ -28,52 +29,57 @@ class RandomState:
     def __init__(self, device: Any) -> None:
         self._device = device if getattr(device, "type", None) == "cuda" else None
         self._torch, self._python, self._numpy = sys.modules["torch"], vars(random)["_inst"], np.random.mtrand._rand
-        self._python_memory = _memory(id(self._python) + object.__basicsize__, _WATCHED_BYTES)
-        self._numpy_memory, self._numpy_generator = _UNWATCHED, None
-        self._host_memory = _torch_memory(self._torch.default_generator) if _shows_draws(self._torch) else _UNWATCHED
-        self._python_seen: bytes | None = None
-        self._numpy_seen: bytes | None = None
-        self._host_seen: bytes | None = None
-        self._gaussian_seen: float | None = None
+        self._numpy_generator = None
+        self._memory = [
+            _memory(id(self._python) + object.__basicsize__, _WATCHED_BYTES),
+            _UNWATCHED,
+            _torch_memory(self._torch.default_generator) if _shows_draws(self._torch) else _UNWATCHED,
+        ]
+        self._seen: list[bytearray | None] = [None] * 3
         self._parts = [b""] * 4
 
     def take(self) -> list[bytes]:
-        """One part each for Python, numpy, torch on the host, and torch on the device. The same list until one moves."""
-        if self._python_memory.raw != self._python_seen or self._python.gauss_next != self._gaussian_seen:
-            self._python_seen, self._gaussian_seen = self._python_memory.raw, self._python.gauss_next
-            self._replace(0, Encoder().encode(random.getstate()))
-        if self._numpy_memory.raw != self._numpy_seen or self._numpy._bit_generator is not self._numpy_generator:
-            self._take_numpy()
-        if self._host_memory.raw != self._host_seen:
-            self._take_host()
+        """A part each for Python, numpy, torch on the host and torch on the device. The same list until one moves."""
+        if self._numpy._bit_generator is not self._numpy_generator:
+            self._watch_numpy()
+        if self._seen != self._memory:
+            for index, ask in enumerate((self._ask_python, self._ask_numpy, self._ask_host)):
+                if self._seen[index] != self._memory[index]:
+                    seen = bytearray(self._memory[index])
+                    state, spare_gaussian = ask()
+                    self._seen[index] = None if spare_gaussian or not seen else seen
+                    self._replace(index, state)
         if self._device:  # Reading a CUDA generator does not wait for the device.
-            self._replace(3, self._torch.cuda.get_rng_state(self._device).numpy().tobytes())
+            self._replace(_DEVICE, self._torch.cuda.get_rng_state(self._device).numpy().tobytes())
         return self._parts
 
-    def _take_numpy(self) -> None:
-        generator, state = self._numpy._bit_generator, np.random.get_state(legacy=False)
-        self._numpy_memory, self._numpy_generator, self._numpy_seen = _UNWATCHED, generator, None
-        if type(generator) is np.random.MT19937 and not state["has_gauss"]:
+    def _watch_numpy(self) -> None:
+        generator = self._numpy._bit_generator
+        self._seen[_NUMPY], self._memory[_NUMPY], self._numpy_generator = None, _UNWATCHED, generator
+        if type(generator) is np.random.MT19937:
             end = generator.ctypes.state_address + _TWISTER_BYTES
-            self._numpy_memory = _memory(end - _WATCHED_BYTES, _WATCHED_BYTES)
-            self._numpy_seen = self._numpy_memory.raw
-        self._replace(1, Encoder().encode(state))
+            self._memory[_NUMPY] = _memory(end - _WATCHED_BYTES, _WATCHED_BYTES)
 
-    def _take_host(self) -> None:
-        seen, state = self._host_memory.raw, self._torch.default_generator.get_state().numpy().tobytes()
-        watched = self._host_memory is not _UNWATCHED and state.endswith(_NO_TORCH_GAUSSIAN)
-        self._host_seen = seen if watched else None
-        self._replace(2, state)
+    def _ask_python(self) -> tuple[bytes, bool]:
+        return Encoder().encode(random.getstate()), self._python.gauss_next is not None
+
+    def _ask_numpy(self) -> tuple[bytes, bool]:
+        state = np.random.get_state(legacy=False)
+        return Encoder().encode(state), bool(state["has_gauss"])
+
+    def _ask_host(self) -> tuple[bytes, bool]:
+        state = self._torch.default_generator.get_state().numpy().tobytes()
+        return state, not state.endswith(_NO_TORCH_GAUSSIAN)
 
     def _replace(self, index: int, part: bytes) -> None:
         self._parts = [*self._parts[:index], part, *self._parts[index + 1 :]]
 
 
-def _memory(address: int, size: int) -> Any:
-    return (ctypes.c_char * size).from_address(address)
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
-def _torch_memory(generator: Any) -> Any:
+def _torch_memory(generator: Any) -> memoryview:
     return _memory(generator._cdata, _TORCH_HEADER_BYTES + _WATCHED_BYTES)
 
 
@@ -82,9 +88,9 @@ def _shows_draws(torch: Any) -> bool:
     generator = torch.Generator()
     if not hasattr(generator, "_cdata"):
         return False
-    before = _torch_memory(generator).raw
+    before = bytes(_torch_memory(generator))
     torch.empty(1, device="cpu").random_(generator=generator)
-    return _torch_memory(generator).raw != before
+    return _torch_memory(generator) != before
 
 
 def restore_rng(parts: Sequence[Any], device: Any) -> None:

@@ -1,9 +1,6 @@
 """Arrow tables, in memory or mapped from a file, read without a copy."""
 
-import ctypes
 import json
-import mmap
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,8 +15,6 @@ from hf_sentinel.ragged import NO_ROWS, Ragged
 from hf_sentinel.scan.sources.base import Piece, Record, Split, Wanted
 
 PIECE_BYTES = 8 << 20
-_MADV_POPULATE_READ = 22
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _END_OF_STREAM = b"\0\0\0\0"
 _FLOATS = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -151,10 +146,7 @@ class TableSplit(Split):
 
     def _load(self, batches: Sequence[Any], columns: Sequence[str], start: int) -> Piece:
         with reading(self.files[0] if self.files else "the dataset"):
-            piece = piece_of(batches, columns, lambda index: self._record(start + index))
-        for column in piece.columns.values() if self.files else ():
-            _map_at_once(column.values)
-        return piece
+            return piece_of(batches, columns, lambda index: self._record(start + index))
 
     def _load_view(
         self, batches: Any, columns: Sequence[str], start: int, stored: np.ndarray, numbers: np.ndarray
@@ -169,14 +161,6 @@ class TableSplit(Split):
             one = self.table.slice(row, 1)
             one.validate(full=True)
             return one.to_pylist()[0]
-
-
-def _map_at_once(values: np.ndarray) -> None:
-    """One call maps a column's pages for less than faulting them in costs. Older kernels just refuse it."""
-    if _libc and values.nbytes > 1 << 16:
-        address = values.__array_interface__["data"][0]
-        before = address % mmap.PAGESIZE
-        _libc.madvise(ctypes.c_void_p(address - before), ctypes.c_size_t(values.nbytes + before), _MADV_POPULATE_READ)
 
 
 def _groups(batches: Sequence[Any], rows: int) -> Iterator[tuple[int, list[Any]]]:
