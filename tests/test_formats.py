@@ -1,6 +1,7 @@
 """What a release stored opens whole in every later release. Never change a fixture; add a new one."""
 
 import json
+import os
 import shutil
 
 from hf_sentinel import Report, diagnose
@@ -10,7 +11,7 @@ from hf_sentinel.recording.folder import attempt_at, records_of
 from tests.support import tiny
 from tests.support.processes import ROOT
 
-FORMAT_1 = ROOT / "tests/fixtures/format-1"
+FORMAT_1, FORMAT_2 = ROOT / "tests/fixtures/format-1", ROOT / "tests/fixtures/format-2"
 
 
 def within(stored, read):
@@ -36,3 +37,20 @@ def test_a_run_folder_of_format_1_opens_whole_and_is_diagnosed_again(tmp_path):
     assert decode(record.batches[2].collated)["input_ids"][1, 2] == tiny.VOCAB
     diagnosis = diagnose(folder).diagnosis
     assert (diagnosis.verdict, diagnosis.rows, diagnosis.position) == ("bad-sample", [5], 2)
+
+
+def test_a_killed_run_of_format_2_opens_whole_and_is_diagnosed(tmp_path):
+    folder = shutil.copytree(FORMAT_2, tmp_path / "run")
+    (record,) = records_of(attempt_at(folder))
+    os.utime(record.path / "status.bin", (0, 0))  # A checkout makes it look like a sign of life from another machine.
+    assert (record.status.step, record.status.phase, record.status.batch, record.ending) == (3, "backward", 5, None)
+    assert {step: ids for step, (ids, _) in record.steps.items()} == {
+        1: [0, 1, 2, 3],
+        2: [4, 5, 6, 7],
+        3: [8, 9, 10, 11],
+    }
+    assert record.windows[3].batches == [5, 6] and record.windows[3].rng[0] == record.windows[1].rng[0] is not None
+    assert recorded_rows(record.batches[5]) == tiny.causal_rows(16)[8:10] and record.batches[5].collated is None
+    assert decode(record.batches[1].collated)["input_ids"].shape == (2, 16) and recorded_rows(record.batches[-1])
+    diagnosis = diagnose(folder).diagnosis
+    assert (diagnosis.verdict, diagnosis.rows, diagnosis.suspects) == ("inconclusive", [], [8, 9])

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pyarrow as pa
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -118,6 +119,7 @@ def test_the_guard_judges_a_batch_alike_whether_or_not_its_shapes_have_passed_be
         for checker in (fresh, used)
     )
     assert first == later
+    assert used.clears({name: torch.from_numpy(array) for name, array in batch.items()}, True) <= (not first)
 
 
 def controls(size):

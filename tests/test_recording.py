@@ -9,6 +9,7 @@ import torch
 from hf_sentinel.recording import formats
 from hf_sentinel.recording.codec import Encoder, decode
 from hf_sentinel.recording.folder import RunFolder
+from hf_sentinel.recording.formats import Batch, Status
 from hf_sentinel.recording.randomness import RandomState, restore_rng
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.recorder import Recorder
@@ -23,12 +24,18 @@ MOVES = {
     "numpy's stored gaussian": np.random.standard_normal,
     "numpy's seed": lambda: np.random.seed(np.random.randint(1000)),
     "numpy's generator": lambda: np.random.set_bit_generator(np.random.MT19937(np.random.randint(1000))),
+    "numpy's whole turn": lambda: np.random.random(312),
+    "python's whole turn": lambda: random.getrandbits(32 * 624),
     "torch": lambda: torch.rand(1),
+    "torch's stored gaussian": lambda: torch.randn(1),
+    "torch's stored double": lambda: torch.randn(1, dtype=torch.float64),
+    "torch's whole turn": lambda: torch.rand(624),
+    "torch's seed": lambda: torch.manual_seed(random.randrange(1000)),
 }
 
 
 def draws():
-    return random.gauss(0, 1), random.random(), np.random.standard_normal(), np.random.random(), torch.rand(1).item()
+    return random.gauss(0, 1), random.random(), np.random.standard_normal(), np.random.random(), torch.randn(1).item()
 
 
 @pytest.mark.parametrize("move", MOVES)
@@ -48,8 +55,7 @@ def rng_of(step):
 
 
 def recorded(tmp_path, steps, capacity):
-    recorder = Recorder(RunFolder(tmp_path), RunFolder.new_attempt_name(), 0, capacity)
-    recorder.open(ranks=1)
+    recorder = opened(tmp_path, capacity)
     for recorder.step in range(1, steps + 1):
         recorder.window([], rng_of(recorder.step), [], None)
     recorder.end("failed")
@@ -71,6 +77,49 @@ def test_a_step_never_inherits_its_random_state_across_a_lost_frame(tmp_path):
     windows = Record(path).windows
     assert 6 in windows and 8 not in windows and 100 in windows
     assert all(window.rng == rng_of(step) for step, window in windows.items())
+
+
+def opened(tmp_path, capacity=1 << 16):
+    recorder = Recorder(RunFolder(tmp_path), RunFolder.new_attempt_name(), 0, capacity)
+    recorder.open(ranks=1)
+    return recorder
+
+
+@pytest.mark.parametrize("capacity", [1 << 14, 1 << 24])
+def test_the_rows_of_every_step_are_known_whether_or_not_the_run_lived_to_end(tmp_path, capacity):
+    recorder = opened(tmp_path, capacity)
+    for recorder.step in range(1, 601):
+        numbers = 2 * recorder.step - 1, 2 * recorder.step
+        batches = [Batch(number, recorder.step, "train", 0, [number], b"%d" % number, None) for number in numbers]
+        recorder.window(batches, rng_of(1), [], None)
+    killed = Record(recorder.path).steps
+    recorder.end("finished")
+    assert killed == Record(recorder.path).steps
+    assert [killed[step][0] for step in range(1, 601)] == [[2 * step - 1, 2 * step] for step in range(1, 601)]
+    assert len({digest for _, digest in killed.values()}) == 600
+
+
+def test_a_status_keeps_nothing_of_a_longer_one_before_it(tmp_path):
+    recorder = opened(tmp_path)
+    recorder.step, recorder.split = 7, "eval"
+    recorder.mark("data", list(range(1000)))
+    assert Record(recorder.path).status == Status(7, "data", 0, "eval", list(range(256)))
+    recorder.split, recorder.batch_number = "train", 9
+    recorder.mark("forward")
+    recorder.advance("backward")
+    assert Record(recorder.path).status == Status(7, "backward", 9)
+    recorder.end("failed")
+
+
+def test_a_status_that_is_cut_short_or_overwritten_reads_as_the_start(tmp_path):
+    recorder = opened(tmp_path)
+    recorder.mark("data", [1, 2, 3])
+    recorder.end("failed")
+    path = recorder.path / formats.STATUS
+    whole = path.read_bytes()
+    for damaged in [*(whole[:length] for length in range(len(whole))), bytes(len(whole)), b"\xff" * len(whole)]:
+        path.write_bytes(damaged)
+        assert Record(recorder.path).status == Status(1, "start", 0)
 
 
 def test_growing_ahead_overwrites_no_frame_and_leaves_no_padding(tmp_path):

@@ -72,7 +72,7 @@ def inspection_of(dataset: str, given: dict[str, Any], ranks: "Ranks | None" = N
         if "=" not in pair:
             raise InputError(f"--column takes ROLE=NAME, as in labels=category, not {pair!r}")
     model, splits, ignore = given.pop("model"), settings.names(given.pop("split")), settings.names(given.pop("ignore"))
-    options = Options(ignore=ignore, columns=dict(pair.split("=", 1) for pair in pairs), **given)
+    options = Options(ignore=ignore, columns=dict(pair.split("=", 1) for pair in pairs), may_fork=True, **given)
     return api.inspect(dataset, options, model=model, splits=splits, ranks=ranks)
 
 

@@ -38,7 +38,7 @@ def running_statistics(model: Any) -> list[torch.Tensor]:
 
 class GradientWatch:
     def __init__(self, model: Any, *, may_defer: bool) -> None:
-        self._model, self._may_defer = model, may_defer and any(map(waits_for_device, model.parameters()))
+        self._model, self._may_defer = model, may_defer
         self.norm: Any = None
         """Set when Trainer computes it."""
         self.last_read: float | None = None

@@ -21,7 +21,8 @@ class StockCollator:
     def __init__(self, collator: Any) -> None:
         self._collator, self._fields = collator, dict(vars(collator))
         self._tokenizer = self._fields.get("tokenizer")
-        self._side = None if self._tokenizer is None else self._tokenizer.padding_side
+        if self._tokenizer is not None:
+            self._side, self._special = self._tokenizer.padding_side, dict(self._tokenizer._special_tokens_map)
 
     @classmethod
     def of(cls, collator: Any) -> "StockCollator | None":
@@ -29,8 +30,10 @@ class StockCollator:
         code = collator if hasattr(collator, "__code__") else type(collator)
         if code.__module__ != "transformers.data.data_collator" or code.__name__ not in _WITHOUT_CHANCE_OR_MEMORY:
             return None
-        tokenizer = getattr(collator, "tokenizer", None)
-        if tokenizer is not None and (is_own(type(tokenizer)) or not hasattr(tokenizer, "padding_side")):
+        tokenizer, model = getattr(collator, "tokenizer", None), getattr(collator, "model", None)
+        if is_own(type(tokenizer)) or is_own(type(model)):
+            return None
+        if tokenizer is not None and not hasattr(tokenizer, "_special_tokens_map"):
             return None
         # A wrapper may have borrowed the name, and a method may have been replaced on the instance.
         if getattr(collator, "mlm", False) or any(hasattr(value, "__code__") for value in vars(collator).values()):
@@ -41,9 +44,12 @@ class StockCollator:
         return _unwrapped(getattr(loader, "collate_fn", None)) is self._collator
 
     def unchanged(self) -> bool:
-        """A callback that generates text often leaves the tokenizer padding on the left."""
-        same_side = self._tokenizer is None or self._tokenizer.padding_side == self._side
-        return same_side and self._collator.__dict__ == self._fields
+        """A callback that generates text often leaves the tokenizer padding on the left, or with another token."""
+        tokenizer = self._tokenizer
+        pads_alike = tokenizer is None or (
+            tokenizer.padding_side == self._side and tokenizer._special_tokens_map == self._special
+        )
+        return pads_alike and self._collator.__dict__ == self._fields
 
 
 def _unwrapped(collator: Any) -> Any:

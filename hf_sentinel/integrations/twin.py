@@ -13,7 +13,8 @@ class Sealer:
     """Reads and collates as the loader would, and puts what it sees into an envelope."""
 
     def __init__(self, loader: Any, encoder: RowEncoder) -> None:
-        self._dataset, self._collate = getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
+        self._dataset: Any = getattr(loader, "dataset", None)
+        self._collate: Any = getattr(loader, "collate_fn", None)
         self._encoder = encoder
         self.listener: Callable[[str, list[int] | None], None] | None = None
         """Told of the rows about to be read, while the run's own pass reads them in this process."""

@@ -29,7 +29,7 @@ class RandomState:
     def __init__(self, device: Any) -> None:
         self._device = device if getattr(device, "type", None) == "cuda" else None
         self._torch, self._python, self._numpy = sys.modules["torch"], vars(random)["_inst"], np.random.mtrand._rand
-        self._numpy_generator = None
+        self._numpy_generator: Any = None
         self._memory = [
             _memory(id(self._python) + object.__basicsize__, _WATCHED_BYTES),
             _UNWATCHED,

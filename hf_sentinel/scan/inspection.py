@@ -1,6 +1,6 @@
 """The preflight: scan each split, and keep what the real collator confirms."""
 
-from functools import partial, reduce
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from hf_sentinel.report import Example, Finding, Report, SkippedRule
 from hf_sentinel.rules.base import Setup
 from hf_sentinel.scan.findings import Wording, downgrade, setup_finding
-from hf_sentinel.scan.scanner import scan
+from hf_sentinel.scan.scanner import Scanner
 from hf_sentinel.scan.survey import Survey
 from hf_sentinel.scan.tally import EXAMPLES, Key, Tally, Totals
 
@@ -29,7 +29,7 @@ class Inspection(Survey):
                     f'"{name}" is a stream, and reading it would use it up; the guard checks its batches'
                 )
                 continue
-            totals = reduce(_merged, ranks.each(partial(self._scan, name)))
+            totals = self._scan(name)
             report.findings += ranks.first(partial(self._findings, name, totals))
             self._summarise(name, totals, report)
         present = {role for name in self.splits for role in self.roles(name)}
@@ -52,16 +52,15 @@ class Inspection(Survey):
         roles, feed = self.roles(name), self._feeds.get(name)
         if not roles:
             return Totals()
-        return scan(
-            name,
-            self.splits[name],
-            roles,
-            self.guard.checker,
-            self.guard.describer,
+        return Scanner(
+            name=name,
+            split=self.splits[name],
+            roles=roles,
+            checker=self.guard.checker,
+            describer=self.guard.describer,
             training=feed.training if feed else name == "train",
             seconds=self.options.scan_seconds,
-            ranks=self._ranks,
-        )
+        ).run(self._ranks, self.options.may_fork)
 
     def _summarise(self, name: str, totals: Totals, report: Report) -> None:
         rows, roles, column = self.splits[name].length or totals.rows, self.roles(name), totals.shape.column or ""
@@ -156,11 +155,6 @@ class Inspection(Survey):
         for example in examples if feed and feed.user_rows is not None else ():
             example.source = f"row {feed.user_rows[example.row]} of your dataset"  # type: ignore[union-attr]
         return examples
-
-
-def _merged(first: Totals, second: Totals) -> Totals:
-    first.merge(second)
-    return first
 
 
 def _without_repeats(findings: list[Finding]) -> list[Finding]:

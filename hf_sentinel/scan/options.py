@@ -27,6 +27,8 @@ class Options:
     trust_remote_code: bool = False
     scan_seconds: float = DEFAULT_SCAN_SECONDS
     excerpts: bool = True
+    may_fork: bool = False
+    """True where the process is our own, not the user's."""
 
     def __post_init__(self) -> None:
         self.rules = select(self.ignore)

@@ -1,14 +1,13 @@
 """One pass over a split, a piece at a time, on every core."""
 
 import os
-import sys
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any
 
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.report import Example
@@ -16,65 +15,88 @@ from hf_sentinel.rules.base import Chunk
 from hf_sentinel.scan.checker import Checker, Found
 from hf_sentinel.scan.columns import Roles, stored_chunk
 from hf_sentinel.scan.examples import Describer
+from hf_sentinel.scan.parallel import in_forks, in_threads, safe_forks
+from hf_sentinel.scan.progress import Progress
 from hf_sentinel.scan.sources import Piece, Split
 from hf_sentinel.scan.tally import Shape, Totals
 
-T = TypeVar("T")
-_MOST_THREADS = 8
 _HEAVY_VALUES_PER_ROW = 4096
+BYTES_WORTH_A_FORK = 128 << 20
 
 
-def scan(
-    name: str,
-    split: Split,
-    roles: Roles,
-    checker: Checker,
-    describer: Describer,
-    *,
-    training: bool,
-    seconds: float,
-    ranks: Ranks,
-) -> Totals:
-    """This rank's share of the split. `seconds` bounds heavy float columns and the user's own code, nothing else."""
-    totals, wanted = Totals(), list(roles.values())
-    deadline = time.monotonic() + seconds
+@dataclass(kw_only=True)
+class Scanner:
+    name: str
+    split: Split
+    roles: Roles
+    checker: Checker
+    describer: Describer
+    training: bool
+    seconds: float
+    """This bounds heavy float columns and the user's own code, nothing else."""
 
-    def check(index: int, load: Callable[[], Piece]) -> tuple[int, Piece, Chunk, list[Found], Shape]:
-        piece = load()
-        chunk = stored_chunk(piece, roles, training)
-        return index, piece, chunk, checker.check(chunk), Shape(chunk, checker.contract)
+    def run(self, ranks: Ranks, may_fork: bool) -> Totals:
+        if ranks.size > 1:
+            return Totals.merged(ranks.each(partial(self._of_rank, ranks)))
+        large = self.split.mapped and sum(map(os.path.getsize, self.split.files)) >= BYTES_WORTH_A_FORK
+        if may_fork and large and (forks := safe_forks()) > 1 and self._can_be_shared():
+            return Totals.merged(in_forks(partial(self._share, shares=forks, forked=True), forks, self))
+        return self._share(0, 1)
 
-    def describe(record: Any, source: Any, example: Example, row: int, column: str) -> Example:
-        example.source = source(row)
-        return describer.fill(example, record(row), column, roles.get(column))
+    def _can_be_shared(self) -> bool:
+        """Leaving a heavy column out changes how later files are cut into pieces, and processes would disagree."""
+        first = self.split.peek(list(self.roles.values())) if self.split.files else None
+        return not (first and _heavy_columns(first))
 
-    pieces = enumerate(split.pieces(lambda: tuple(wanted)))
-    jobs = (partial(check, index, load) for index, load in pieces if index % ranks.size == ranks.rank)
-    results = (job() for job in jobs) if split.runs_user_code else _in_threads(jobs)
-    with (
-        closing(results),
-        closing(_Progress(name, split.length and split.length // ranks.size, ranks.rank == 0)) as progress,
-    ):
-        for index, piece, chunk, hits, shape in results:
-            totals.sizes[index] = piece.size
-            for late, row in piece.late_columns.items():
-                if late not in totals.late_columns:
-                    totals.late_columns[late] = piece.source(row) or f"row {_number(piece, row, progress.done)}"
-            totals.add(
-                index, piece.numbers, hits, chunk, checker.contract, partial(describe, piece.record, piece.source)
-            )
-            shape.extremes = [(length, _number(piece, row, progress.done)) for length, row in shape.extremes]
-            totals.shape.merge(shape)
-            progress.advance(piece.size)
-            if time.monotonic() > deadline:
+    def _of_rank(self, ranks: Ranks) -> Totals:
+        shares = ranks.size if self._can_be_shared() else 1
+        totals = self._share(ranks.rank, shares) if ranks.rank < shares else Totals()
+        for tally in totals.tallies.values():
+            tally.describe()  # Only this rank can read them. Otherwise it waits until they are known to be reported.
+        return totals
+
+    def _share(self, share: int, shares: int, forked: bool = False) -> Totals:
+        split, totals, wanted, done = self.split, Totals(), list(self.roles.values()), 0
+        deadline = time.monotonic() + self.seconds
+        pieces = islice(enumerate(split.pieces(lambda: tuple(wanted))), share, None, shares)
+        jobs: Iterable[Callable[[], Any]] = (partial(self._check, index, load) for index, load in pieces)
+        results = (job() for job in jobs) if split.runs_user_code or forked else in_threads(jobs)
+        with closing(results), closing(Progress(self.name, split.length, share == 0)) as progress:
+            for index, piece, chunk, hits, shape in results:
+                totals.sizes[index] = piece.size
+                for late, row in piece.late_columns.items():
+                    if late not in totals.late_columns:
+                        totals.late_columns[late] = piece.source(row) or f"row {_number(piece, row, done)}"
+                # A fork's examples are read by its parent, so they hold the piece's place instead of the piece.
+                describe = (
+                    partial(self._describe_in, index) if forked else partial(self._describe, piece.record, piece.source)
+                )
+                totals.add(index, piece.numbers, hits, chunk, self.checker.contract, describe)
+                shape.extremes = [(length, _number(piece, row, done)) for length, row in shape.extremes]
+                totals.shape.merge(shape)
+                done += piece.size
+                progress.advance(piece.size * shares)
+                if time.monotonic() <= deadline or (shares > 1 and split.files):
+                    continue
                 if split.runs_user_code:
                     break
                 for heavy in _heavy_columns(piece):
-                    totals.heavy_rows[heavy] = totals.rows
+                    totals.heavy_rows[heavy] = done
                     wanted = [column for column in wanted if column != heavy] or wanted
-    for tally in totals.tallies.values() if ranks.size > 1 else ():
-        tally.describe()  # Only this rank can read them. Otherwise it waits until they are known to be reported.
-    return totals
+        return totals
+
+    def _check(self, index: int, load: Callable[[], Piece]) -> tuple[int, Piece, Chunk, list[Found], Shape]:
+        piece = load()
+        chunk = stored_chunk(piece, self.roles, self.training)
+        return index, piece, chunk, self.checker.check(chunk), Shape(chunk, self.checker.contract)
+
+    def _describe(self, record: Any, source: Any, example: Example, row: int, column: str) -> Example:
+        example.source = source(row)
+        return self.describer.fill(example, record(row), column, self.roles.get(column))
+
+    def _describe_in(self, index: int, example: Example, row: int, column: str) -> Example:
+        piece = next(islice(self.split.pieces(lambda: tuple(self.roles.values())), index, None))()
+        return self._describe(piece.record, piece.source, example, row, column)
 
 
 def _number(piece: Piece, row: int, rows_before: int) -> int:
@@ -87,55 +109,3 @@ def _heavy_columns(piece: Piece) -> list[str]:
         for name, column in piece.columns.items()
         if column.values.dtype.kind == "f" and column.values.size > _HEAVY_VALUES_PER_ROW * piece.size
     ]
-
-
-def _in_threads(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
-    """Results in order, with only a few pieces in memory at a time."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MOST_THREADS)
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[T]] = deque()
-    try:
-        for job in jobs:
-            pending.append(pool.submit(job))
-            if len(pending) > threads + 1:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-class _Progress:
-    """A bar that appears once a scan has taken a second, so that a short one never imports tqdm."""
-
-    def __init__(self, name: str, total: int | None, shown: bool) -> None:
-        self._name, self._total = name, total
-        self._due = time.monotonic() + 1 if shown and _bars_wanted() else float("inf")
-        self._bar: Any = None
-        self.done = 0
-
-    def advance(self, rows: int) -> None:
-        self.done += rows
-        if self._bar is not None:
-            self._bar.update(rows)
-        elif time.monotonic() > self._due:
-            from tqdm.auto import tqdm
-
-            self._bar = tqdm(
-                desc=f"Checking {self._name}", total=self._total, initial=self.done, unit=" rows", leave=False
-            )
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
-def _bars_wanted() -> bool:
-    switches = ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS")
-    if any(os.environ.get(name, "").upper() in ("1", "ON", "YES", "TRUE") for name in switches):
-        return False
-    loaded = [sys.modules[name] for name in ("datasets.utils", "huggingface_hub.utils") if name in sys.modules]
-    return not any(module.are_progress_bars_disabled() for module in loaded) and (
-        sys.stderr.isatty() or "ipykernel" in sys.modules
-    )

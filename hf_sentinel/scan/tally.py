@@ -1,7 +1,7 @@
-"""Adding up the hits of a split, across its pieces and across ranks."""
+"""Adding up the hits of a split, across its pieces and across processes."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -177,14 +177,20 @@ class Totals:
             key = Key(found.rule.name, found.column, found.is_error, found.hit.variant)
             self.tallies[key].add(index, numbers, found, chunk, contract, describe)
 
-    def merge(self, other: "Totals") -> None:
+    @staticmethod
+    def merged(shares: Sequence["Totals"]) -> "Totals":
+        for other in shares[1:]:
+            shares[0]._merge(other)
+        return shares[0]
+
+    def _merge(self, other: "Totals") -> None:
+        for name in self.heavy_rows.keys() | other.heavy_rows.keys():
+            self.heavy_rows[name] = self.heavy_rows.get(name, self.rows) + other.heavy_rows.get(name, other.rows)
         for key, tally in other.tallies.items():
             self.tallies[key].merge(tally)
         self.sizes |= other.sizes
         self.shape.merge(other.shape)
         self.late_columns = other.late_columns | self.late_columns
-        for name, rows in other.heavy_rows.items():
-            self.heavy_rows[name] = self.heavy_rows.get(name, 0) + rows
 
     def starts(self) -> dict[int, int]:
         order = sorted(self.sizes)

@@ -115,7 +115,7 @@ class TableSplit(Split):
         self.length = len(table if indices is None else indices)
 
     @classmethod
-    def mapped(cls, path: Path) -> "TableSplit":
+    def of_file(cls, path: Path) -> "TableSplit":
         with reading(path):
             content = pa.memory_map(str(path)).read_buffer()
             if content[:6].to_pybytes() == b"ARROW1":
@@ -126,7 +126,7 @@ class TableSplit(Split):
                 raise pa.ArrowInvalid("it does not end as an Arrow stream does")
             table.validate()
             split = cls(table)
-        split.files = [path]
+        split.files, split.mapped = [path], True
         return split
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:

@@ -79,6 +79,8 @@ class Split:
     runs_user_code = False
     """Its rows come from a transform or `__getitem__`: they are read in the caller's thread, within a time budget."""
     streamed = False
+    mapped = False
+    """Its files are mapped into memory, so any piece can be had at once, and again."""
     text_only = False
     """Its values are parsed from text, so a header may differ in case and spacing."""
     notes: Sequence[str] = ()
@@ -109,6 +111,7 @@ class Joined(Split):
         self.shards = shards
         self.columns = list({name: None for shard in shards for name in shard.columns})
         self.classes, self.text_only = shards[0].classes, shards[0].text_only
+        self.mapped = all(shard.mapped for shard in shards)
         self.files = [path for shard in shards for path in shard.files]
         self.notes = [note for shard in shards for note in shard.notes]
         lengths = [shard.length for shard in shards if shard.length is not None]

@@ -70,7 +70,7 @@ def _open_file(path: Path) -> Split:
     if kind in (".arrow", ".feather", ".parquet") and start.startswith(tuple(COMPRESSED_SUFFIXES.values())):
         raise InputError(f"{path} is compressed as a whole, which suits only text formats. Decompress it first.")
     if kind in (".arrow", ".feather"):
-        return TableSplit.mapped(path)
+        return TableSplit.of_file(path)
     if kind == ".parquet":
         from hf_sentinel.scan.sources.parquet import ParquetSplit
 
@@ -111,7 +111,7 @@ def _open_folder(folder: Path) -> dict[str, Split]:
 
 def _open_saved(folder: Path) -> Split:
     shards = _listed_in(folder / "state.json", "_data_files")
-    return Joined([TableSplit.mapped(folder / name) for name in shards]) if shards else Split()
+    return Joined([TableSplit.of_file(folder / name) for name in shards]) if shards else Split()
 
 
 def _listed_in(path: Path, key: str) -> list[str]:
