@@ -427,21 +427,6 @@ def test_an_earlier_update_that_broke_the_weights_is_found(tmp_path, snapshots):
     assert reproduces(diagnosis)
 
 
-def test_a_row_far_from_the_last_anchor_is_convicted_without_stepping_there(tmp_path):
-    def refuse_nan(module, inputs, logits):  # Only real weights show this.
-        if not logits.isfinite().all():
-            raise ValueError("NaN logits")
-
-    rows, model = tiny.class_rows(260), faults.Classifier("nan")
-    faults.poisoned(rows[250])
-    model.head.register_forward_hook(refuse_nan)
-    diagnosis = crash(
-        tiny.trainer(tmp_path, model, rows, unguarded(), trainer_class=tiny.InOrder, per_device_train_batch_size=1)
-    )
-    assert blamed(diagnosis) == ("bad-sample", [250]) and "with the weights after step 0" in diagnosis.evidence[0]
-    assert reproduces(diagnosis)
-
-
 def test_a_run_that_diverges_by_itself_blames_no_row(tmp_path):
     trainer = tiny.trainer(tmp_path, faults.Regressor(), faults.regression_rows(), Sentinel(), learning_rate=1.5, **SGD)
     assert blamed(stopped(trainer).diagnosis) == ("bad-setup", [])

@@ -44,6 +44,9 @@ def saved(tmp_path, monkeypatch):
     rows = [row | {"id": f"doc-{number}"} for number, row in enumerate(tiny.causal_rows(300))]
     for number in (20, 33, 47, 170, 299):
         rows[number]["input_ids"][2] = tiny.VOCAB + number
+    for number in range(0, 40, 4):  # Each share meets these before or after the bad ids.
+        rows[number + 13]["labels"][1] = -number - 1
+    rows[9]["attention_mask"][1] = 2
     Dataset.from_list(rows).save_to_disk("data", num_shards=3)
 
 
@@ -73,8 +76,8 @@ def test_damage_in_a_forks_share_is_named():
 
 
 def test_heavy_files_are_left_to_one_process_and_keep_their_row_numbers():
-    labels = [[5]] * 29 + [[500]]
-    table = pa.table({"input_values": list(np.zeros((30, 5000), np.float32)), "labels": labels})
+    clips = [np.zeros(100 if number < 10 else 5000, np.float32) for number in range(30)]  # Sorted by length.
+    table = pa.table({"input_values": clips, "labels": [[5]] * 29 + [[500]]})
     Dataset(table).save_to_disk("data", num_shards=3)
     report = json.loads(forked("pass", "--scan-seconds", "0").stdout)
     assert [finding["rows"] for finding in report["findings"]] == [[29]] and len(scanners()) == 1

@@ -99,6 +99,21 @@ def test_the_rows_of_every_step_are_known_whether_or_not_the_run_lived_to_end(tm
     assert len({digest for _, digest in killed.values()}) == 600
 
 
+@pytest.mark.parametrize("steps", [3, 600])
+def test_a_disk_that_fills_at_the_steps_file_is_one_warning_and_the_last_write(tmp_path, monkeypatch, caplog, steps):
+    recorder, written = opened(tmp_path, 1 << 24), []
+
+    def write_at(file, content, offset):
+        written.append(file)
+        return len(content) * (file != recorder._steps._file)
+
+    monkeypatch.setattr("hf_sentinel.recording.ring.write_at", write_at)
+    for recorder.step in range(1, steps):
+        recorder.window([], rng_of(1), [], None)
+    recorder.end("finished")
+    assert written[-1] == recorder._steps._file and len(caplog.records) == 1 and not recorder.working
+
+
 def test_a_status_keeps_nothing_of_a_longer_one_before_it(tmp_path):
     recorder = opened(tmp_path)
     recorder.step, recorder.split = 7, "eval"

@@ -74,7 +74,7 @@ STOCK = {
     "function": lambda: (tiny.gpt2(), cut(tiny.causal_rows()), hf.default_data_collator),
     "default": lambda: (tiny.bert(), cut(tiny.class_rows()), hf.DefaultDataCollator()),
     "padding": lambda: (tiny.bert(), tiny.class_rows(), padded(hf.DataCollatorWithPadding)),
-    "seq2seq": lambda: (model := tiny.t5(), tiny.seq2seq_rows(), padded(hf.DataCollatorForSeq2Seq, model=model)),
+    "seq2seq": lambda: (tiny.t5(), tiny.seq2seq_rows(), padded(hf.DataCollatorForSeq2Seq)),
     "tags": lambda: (
         tiny.bert(hf.BertForTokenClassification),
         tagged(tiny.causal_rows()),
@@ -108,15 +108,17 @@ def test_so_are_those_of_loader_workers(tmp_path):
     [
         lambda collator: setattr(collator.tokenizer, "padding_side", "left"),
         lambda collator: setattr(collator.tokenizer, "pad_token", "</s>"),
+        lambda collator: setattr(collator.tokenizer, "model_max_length", 32),
         lambda collator: setattr(collator, "label_pad_token_id", tiny.PAD),
         lambda collator: setattr(collator, "tokenizer", tiny.tokenizer(pad_token="<s>")),
     ],
-    ids=["side", "pad token", "field", "tokenizer"],
+    ids=["side", "pad token", "length", "field", "tokenizer"],
 )
 def test_batches_are_stored_again_once_the_collator_is_changed(tmp_path, change):
-    collator = padded(hf.DataCollatorForSeq2Seq)
+    collator = hf.DataCollatorForSeq2Seq(tiny.tokenizer(model_max_length=16), padding="max_length", max_length=None)
+    rows = cut(tiny.seq2seq_rows())
     changes = Changes(lambda: change(collator))
-    assert left_out(tmp_path, tiny.gpt2(), tiny.causal_rows(), collator, changes) == [2, 3, 4, 5]  # One is prefetched.
+    assert left_out(tmp_path, tiny.t5(), rows, collator, changes) == [2, 3, 4, 5]  # One is prefetched.
 
 
 class Shuffles(hf.DefaultDataCollator):
@@ -129,6 +131,11 @@ def masked_lm():
     return tiny.bert(hf.BertForMaskedLM), without_labels(tiny.causal_rows()), collator
 
 
+def with_a_model():
+    model = tiny.t5()
+    return model, tiny.seq2seq_rows(), padded(hf.DataCollatorForSeq2Seq, model=model)
+
+
 def numpy_labels():
     rows = tuple(row | {"labels": np.float64(row["labels"])} for row in cut(tiny.class_rows()))
     return tiny.bert(num_labels=1), rows, hf.default_data_collator
@@ -136,8 +143,8 @@ def numpy_labels():
 
 @pytest.mark.parametrize(
     "case",
-    [masked_lm, numpy_labels, lambda: (tiny.gpt2(), cut(tiny.causal_rows()), Shuffles())],
-    ids=["mlm", "numpy", "own"],
+    [masked_lm, with_a_model, numpy_labels, lambda: (tiny.gpt2(), cut(tiny.causal_rows()), Shuffles())],
+    ids=["mlm", "model", "numpy", "own"],
 )
 def test_any_other_batch_is_stored(tmp_path, case):
     assert left_out(tmp_path, *case()) == []

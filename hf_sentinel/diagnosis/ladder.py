@@ -17,8 +17,6 @@ from hf_sentinel.report.data import Verdict
 
 _REPEATS_FOR_A_SIGNAL = 6
 """Native crashes are the ones that come and go."""
-_FAR_STEPS = 200
-"""Stepping this far from an anchor can use up a diagnosis, and most bad rows fail with older weights too."""
 
 
 @dataclass
@@ -61,27 +59,10 @@ class Ladder:
         return self._try_batches("without weights", lambda _: None)
 
     def _with_weights(self) -> Proof | None:
-        if proof := self._with_older_weights():
-            return proof
         proof = self._try_batches("with weights", self._history)
         if proof or self.reproduced:
             return proof
         return self._acquit()
-
-    def _with_older_weights(self) -> Proof | None:
-        """Only a conviction of single rows counts. Anything else is left to the weights that the run had."""
-        histories = [self._history(batch) for batch in self._crash.in_flight]
-        anchor = histories[0].anchor if histories else None
-        if anchor is None or histories[0].steps - anchor < _FAR_STEPS:
-            return None
-        trial_run = Ladder(self._bench, [])
-        with suppress(Flaky):
-            proof = trial_run._try_batches(f"with the weights after step {anchor}", lambda _: History(anchor, anchor))
-            if proof and proof.verdict == "bad-sample":
-                self._evidence += trial_run._evidence
-                self.ran = self.reproduced = True
-                return proof
-        return None
 
     def _history(self, batch: Batch) -> History:
         """The weights that the batch met, or the nearest that can be had."""

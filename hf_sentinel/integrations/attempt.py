@@ -192,15 +192,15 @@ class Attempt:
             tap.passed_over = loader.skip_batches * tap.per_step
             patches.set(loader, "base_dataloader", TappedLoader(tap))
             if not hasattr(inner, "state_dict"):  # Accelerate asks for each batch, which is slow through a stand-in.
-                patches.set(loader, "_update_state_dict", type(None))
+                patches.set(loader, "_update_state_dict", lambda: None)
         return tap
 
     def _admit(self, tap: Tap, envelope: Envelope) -> bool:
-        if self.gate.clears(tap, envelope):
-            if envelope.repeatable:
-                envelope.exact = True
-                return True
-        else:
+        cleared = self.gate.clears(tap, envelope)
+        if cleared and envelope.repeatable:  # Its rows are record enough.
+            envelope.exact = True
+            return True
+        if not cleared:
             admitted = self.gate.admit(tap, envelope)
             self.uneventful = self.uneventful and not (envelope.findings or envelope.skipped)
             if not admitted:

@@ -25,6 +25,7 @@ class Envelope(Struct, eq=False):
     """A replay that collates these rows gets this very batch."""
     collated: bytes | None = None
     exact: bool = False
+    """The record holds the batch whole, or rows that give it."""
     error: Any = None
     failed: Any = ""
     unreadable: list[int] | None = None

@@ -22,7 +22,7 @@ class StockCollator:
         self._collator, self._fields = collator, dict(vars(collator))
         self._tokenizer = self._fields.get("tokenizer")
         if self._tokenizer is not None:
-            self._side, self._special = self._tokenizer.padding_side, dict(self._tokenizer._special_tokens_map)
+            self._settings, self._special = dict(vars(self._tokenizer)), dict(self._tokenizer._special_tokens_map)
 
     @classmethod
     def of(cls, collator: Any) -> "StockCollator | None":
@@ -31,7 +31,7 @@ class StockCollator:
         if code.__module__ != "transformers.data.data_collator" or code.__name__ not in _WITHOUT_CHANCE_OR_MEMORY:
             return None
         tokenizer, model = getattr(collator, "tokenizer", None), getattr(collator, "model", None)
-        if is_own(type(tokenizer)) or is_own(type(model)):
+        if is_own(type(tokenizer)) or hasattr(model, "prepare_decoder_input_ids_from_labels"):
             return None
         if tokenizer is not None and not hasattr(tokenizer, "_special_tokens_map"):
             return None
@@ -47,9 +47,9 @@ class StockCollator:
         """A callback that generates text often leaves the tokenizer padding on the left, or with another token."""
         tokenizer = self._tokenizer
         pads_alike = tokenizer is None or (
-            tokenizer.padding_side == self._side and tokenizer._special_tokens_map == self._special
+            vars(tokenizer) == self._settings and tokenizer._special_tokens_map == self._special
         )
-        return pads_alike and self._collator.__dict__ == self._fields
+        return pads_alike and vars(self._collator) == self._fields
 
 
 def _unwrapped(collator: Any) -> Any:

@@ -57,7 +57,7 @@ class Recorder:
         self._status: int | None = None
         self._stacks: StackDumps | None = None
         self._checkpoints: dict[int, str] = {}
-        self._rng: list[bytes] = []
+        self._rng: Sequence[bytes | None] = ()
         self._recent_steps: list[tuple[int, list[int], int]] = []
         self._catch_up_at = 0
 
@@ -129,27 +129,30 @@ class Recorder:
         if not self._writers:
             return
         try:
-            ring, moved = self._ring, _UNMOVED
-            if ring.written >= self._catch_up_at or len(self._recent_steps) >= _STEPS_AT_ONCE:
-                # Long before the ring comes round, so that its oldest steps can be read and no ids go with it.
-                self._catch_up_at, moved = ring.written + self.capacity // 64, rng
-                self._write_recent_steps()
-            elif rng is not self._rng:
-                moved = [None if part == old else part for part, old in zip(rng, self._rng)]
-            self._rng = rng
+            if self._ring.written >= self._catch_up_at or len(self._recent_steps) >= _STEPS_AT_ONCE:
+                self._catch_up()
+            moved = _UNMOVED
+            if rng is not self._rng:
+                moved, self._rng = [None if part == old else part for part, old in zip(rng, self._rng)], rng
             numbers, ids, digest = summary(batches)
-            while len(batches) > 1:
-                ring.write(_encode([batches.pop(0)]))
-            ring.write(_encode([*batches, Window(self.step, numbers, moved, rates, norm)]))
+            for batch in batches[:-1]:
+                self._ring.write(_encode([batch]))
+            self._ring.write(_encode([*batches[-1:], Window(self.step, numbers, moved, rates, norm)]))
             self._recent_steps.append((self.step, ids, digest))
         except Exception as error:
             self.give_up(error)
 
-    @_harmless
-    def _write_recent_steps(self) -> None:
+    def _catch_up(self) -> None:
+        """Long before the ring comes round: store the steps' ids, and have the next random state stored whole."""
+        self._catch_up_at, self._rng = self._ring.written + self.capacity // 64, [None] * 4
         steps, self._recent_steps = self._recent_steps, []
-        if steps and self._writers:
+        if steps:
             self._steps.write(_encode(steps))
+
+    @_harmless
+    def _write_last_steps(self) -> None:
+        if self._writers:
+            self._catch_up()
 
     @_harmless
     def spares(self, batches: Sequence[Batch]) -> None:
@@ -171,7 +174,7 @@ class Recorder:
         self.write(formats.EVENTS, self._checkpoints)
 
     def end(self, state: Any, failure: Failure | None = None) -> None:
-        self._write_recent_steps()
+        self._write_last_steps()
         self.write(formats.ENDING, Ending(state=state, time=time.time(), failure=failure))
         self._close()
         if state == "finished":

@@ -1,6 +1,7 @@
 """Running the rules on one chunk, so that one cause gives one hit."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,31 +47,28 @@ class Checker:
         return _one_per_cause(self._run(self._plan(chunk), chunk))
 
     def clears(self, batch: Any, training: bool) -> bool:
-        """True only if a batch has no error. It runs at every step, and knows only tensors of shapes that passed."""
-        arrays, shapes = {}, [training]
+        """True only if a batch has no error. It runs at every step, and knows only layouts that have passed."""
         try:
-            for name, tensor in (batch if type(batch) is dict else batch.data).items():
-                array = arrays[name] = tensor.numpy()
-                shapes += name, array.shape, array.dtype
-            return self._passes(self._shortcuts[tuple(shapes)], arrays, training)
+            entries = batch if type(batch) is dict else batch.data
+            ranges, rest = self._shortcuts[_layout(entries, training)]
+            for name, low, high, allowed in ranges:
+                values = entries[name]
+                if not all_within(values if type(values) is np.ndarray else values.numpy(), low, high, allowed):
+                    return False
+            return not (rest and self._run(rest, batch_chunk(host_arrays(entries), training)))
         except Exception:
             return False
 
-    def _passes(self, shortcut: _Shortcut, arrays: dict[str, np.ndarray], training: bool) -> bool:
-        for name, low, high, allowed in shortcut.ranges:
-            if not all_within(arrays[name], low, high, allowed):
-                return False
-        return not (shortcut.rest and self._run(shortcut.rest, batch_chunk(arrays, training)))
-
-    def errors(self, arrays: dict[str, np.ndarray], training: bool) -> list[Found]:
-        shapes = _shapes(arrays, training)
-        if shapes in self._shortcuts and self._passes(self._shortcuts[shapes], arrays, training):
+    def errors(self, batch: Any, training: bool) -> list[Found]:
+        entries = entries_of(batch) or {}
+        if self.clears(entries, training):
             return []
-        chunk = batch_chunk(arrays, training)
+        chunk = batch_chunk(host_arrays(entries), training)
         plan = [step for step in self._plan(chunk) if step[0].may_fail(self.contract)]
         errors = [found for found in _one_per_cause(self._run(plan, chunk)) if found.is_error]
         if not errors and len(self._shortcuts) < _REMEMBERED_SHAPES:
-            self._shortcuts[shapes] = self._shortcut(plan, chunk)
+            with suppress(Exception):  # The `shape` of an object of the user's own can be anything.
+                self._shortcuts[_layout(entries, training)] = self._shortcut(plan, chunk)
         return errors
 
     def _shortcut(self, plan: list[tuple[Rule, str]], chunk: Chunk) -> _Shortcut:
@@ -100,11 +98,14 @@ class Checker:
         ]
 
 
-def _shapes(arrays: dict[str, np.ndarray], training: bool) -> tuple[Any, ...]:
-    shapes: tuple[Any, ...] = (training,)
-    for name, array in arrays.items():
-        shapes += (name, array.shape, array.dtype)
-    return shapes
+def _layout(entries: dict[str, Any], training: bool) -> tuple[Any, ...]:
+    layout: tuple[Any, ...] = (training,)
+    for name, value in entries.items():
+        try:
+            layout += name, value.shape, value.dtype
+        except AttributeError:  # No rule reads it.
+            continue
+    return layout
 
 
 def _one_per_cause(found: list[Found]) -> list[Found]:

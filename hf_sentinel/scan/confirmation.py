@@ -92,7 +92,7 @@ class Confirmation:
 
     def _passes(self, rows: list[int]) -> bool:
         batch = self._feed.batch(rows)
-        return not _refused(batch) and not self._guard.checker.errors(host_arrays(batch), self._feed.training)
+        return not _refused(batch) and not self._guard.checker.errors(batch, self._feed.training)
 
     def _harmless_in_company(self, key: Key, row: int) -> bool:
         if not rule_named(key.rule).passes_in_company or self._feed.batch_size == 1 or self._sound_row is None:
@@ -118,7 +118,7 @@ class Confirmation:
         for index, (numbers, rows, batch) in enumerate(self._sample):
             if self._bad & set(numbers):
                 continue
-            if isinstance(batch, Exception) or guard.checker.errors(host_arrays(batch), feed.training):
+            if isinstance(batch, Exception) or guard.checker.errors(batch, feed.training):
                 traced = guard.trace(
                     batch, rows, numbers, feed.collate, split=self._name, training=feed.training, noun="sampled rows"
                 )

@@ -43,11 +43,10 @@ class Guard:
         self._refuted: dict[tuple[str, str], list[set[Any]]] = defaultdict(list)
 
     def errors(self, batch: Any, training: bool) -> list[Found]:
-        arrays = host_arrays(batch)
-        errors = self.checker.errors(arrays, training)
+        errors = self.checker.errors(batch, training)
         if not errors or not self.checker.contract.own_code:
             return errors
-        chunk = batch_chunk(arrays, training)
+        chunk = batch_chunk(host_arrays(batch), training)
         open_questions = [found for found in errors if not self._is_refuted(found, chunk)]
         if not open_questions or self.proven([batch], training)[0]:
             return open_questions
@@ -87,7 +86,7 @@ class Guard:
         `batch` may be the collator's exception. `whole` gives a row by number, with the columns that were removed.
         """
         contract = self.checker.contract
-        errors = [] if isinstance(batch, Exception) else self.checker.errors(host_arrays(batch), training)
+        errors = [] if isinstance(batch, Exception) else self.checker.errors(batch, training)
         if rows is None or numbers is None or collate is None:
             return Traced(self._untraced(batch, errors, split, training), [])
         stored = list({name: None for row in rows if hasattr(row, "keys") for name in row})

@@ -16,6 +16,7 @@ class Progress:
         self._done = 0
 
     def advance(self, rows: int) -> None:
+        rows = rows if self._total is None else min(rows, self._total - self._done)  # Other shares are estimated.
         self._done += rows
         if self._bar is not None:
             self._bar.update(rows)

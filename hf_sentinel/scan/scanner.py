@@ -46,7 +46,8 @@ class Scanner:
     def _can_be_shared(self) -> bool:
         """Leaving a heavy column out changes how later files are cut into pieces, and processes would disagree."""
         first = self.split.peek(list(self.roles.values())) if self.split.files else None
-        return not (first and _heavy_columns(first))
+        inputs = [first.columns[name] for role, name in self.roles.items() if role != "labels"] if first else []
+        return not any(column.depth and column.values.dtype.kind == "f" for column in inputs)
 
     def _of_rank(self, ranks: Ranks) -> Totals:
         shares = ranks.size if self._can_be_shared() else 1
@@ -76,7 +77,7 @@ class Scanner:
                 totals.shape.merge(shape)
                 done += piece.size
                 progress.advance(piece.size * shares)
-                if time.monotonic() <= deadline or (shares > 1 and split.files):
+                if time.monotonic() <= deadline or (shares > 1 and split.files):  # See `_can_be_shared`.
                     continue
                 if split.runs_user_code:
                     break

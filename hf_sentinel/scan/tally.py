@@ -1,5 +1,6 @@
 """Adding up the hits of a split, across its pieces and across processes."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,6 +40,8 @@ class Tally:
         self.values: set[Any] = set()
         self.examples: list[tuple[tuple[int, int], Any]] = []
         self.depth = 1
+        self.first = (sys.maxsize, 0)
+        """The first piece with a hit, and the hit's place in it. This orders findings however the scan was shared."""
 
     def add(
         self, index: int, numbers: np.ndarray | None, found: Found, chunk: Chunk, contract: Contract, describe: Describe
@@ -73,6 +76,7 @@ class Tally:
 
     def merge(self, other: "Tally") -> None:
         self.parts += other.parts
+        self.first = min(self.first, other.first)
         self.values |= other.values
         self.depth = other.depth
         self._keep_examples(other.examples)
@@ -173,9 +177,11 @@ class Totals:
         contract: Contract,
         describe: Describe,
     ) -> None:
-        for found in hits:
+        for place, found in enumerate(hits):
             key = Key(found.rule.name, found.column, found.is_error, found.hit.variant)
-            self.tallies[key].add(index, numbers, found, chunk, contract, describe)
+            tally = self.tallies[key]
+            tally.add(index, numbers, found, chunk, contract, describe)
+            tally.first = min(tally.first, (index, place))
 
     @staticmethod
     def merged(shares: Sequence["Totals"]) -> "Totals":
@@ -203,4 +209,5 @@ class Totals:
         kept = {
             group: set(rule_named(group[0]).worth_reporting(dict(found), self.rows)) for group, found in counts.items()
         }
-        return {key: tally for key, tally in self.tallies.items() if key.variant in kept[key.rule, key.column]}
+        ordered = sorted(self.tallies.items(), key=lambda item: item[1].first)
+        return {key: tally for key, tally in ordered if key.variant in kept[key.rule, key.column]}
