@@ -44,9 +44,6 @@ def saved(tmp_path, monkeypatch):
     rows = [row | {"id": f"doc-{number}"} for number, row in enumerate(tiny.causal_rows(300))]
     for number in (20, 33, 47, 170, 299):
         rows[number]["input_ids"][2] = tiny.VOCAB + number
-    for number in range(0, 40, 4):  # Each share meets these before or after the bad ids.
-        rows[number + 13]["labels"][1] = -number - 1
-    rows[9]["attention_mask"][1] = 2
     Dataset.from_list(rows).save_to_disk("data", num_shards=3)
 
 
@@ -62,6 +59,14 @@ def test_forks_give_the_same_report(cli):
     result = forked()
     assert (result.returncode, result.stdout, result.stderr) == (1, cli(*WORDS).stdout, "")
     assert len(scanners()) == 3 and "doc-47" in result.stdout
+
+
+def test_findings_are_in_the_order_of_the_data_whichever_fork_met_them():
+    rows = tiny.causal_rows(6)
+    rows[1]["input_ids"][2] = rows[3]["labels"][2] = tiny.VOCAB
+    Dataset.from_list(rows).save_to_disk("data", num_shards=6)
+    errors = [(finding["rule"], finding["rows"]) for finding in json.loads(forked().stdout)["findings"]]
+    assert errors == [("token-out-of-vocab", [1]), ("label-out-of-range", [3])]
 
 
 @pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)", "1 / 0"])
