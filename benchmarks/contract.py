@@ -5,6 +5,7 @@ python -m benchmarks.contract
 
 import os
 import shutil
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -32,11 +33,15 @@ name = "distilbert/distilgpt2"
 tokenizer = hf.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
 model = hf.AutoModelForCausalLM.from_pretrained(name)
 rows = [{"input_ids": [5, 6, 50256], "labels": [5, 6, 50256]}] * 8  # Few and healthy, to leave the scan aside.
-trainer = tiny.trainer(sys.argv[1], model, rows, Sentinel(), Stop(),
+trainer = tiny.trainer(sys.argv[1], model, rows, *[Sentinel()] * int(sys.argv[2]), Stop(),
     collator=hf.DataCollatorForSeq2Seq(tokenizer), extra={"processing_class": tokenizer})
 started = time.perf_counter()
 trainer.train()
 """
+
+
+def start_seconds(folder, watched):
+    return float(subprocess.run(python(START, folder, watched), capture_output=True, text=True, check=True).stdout)
 
 
 def main():
@@ -53,13 +58,10 @@ def main():
         print(f"importing the class: {times['import']:.1f} s")
         print(f"measuring 70B: {measuring:.1f} s, {measuring / times['import']:.2f}x the import, {memory:.0f} MB")
         print(f"from the cache: {times['cached']:.2f} s, {times['cached'] / times['import']:.3f}x the import")
-        starts = [
-            subprocess.run(python(START, scratch), capture_output=True, text=True, check=True).stdout for _ in range(2)
-        ]
-        print(
-            f"the callback's start on distilgpt2: {float(starts[1]):.2f} s, "
-            f"{float(starts[1]) / times['import']:.3f}x the import"
-        )
+        starts = [[start_seconds(scratch, watched) for watched in "01"] for _ in range(4)][1:]  # One fills the cache.
+        plain, ours = map(statistics.median, zip(*starts))
+        print(f"train() to step 1 on distilgpt2: {ours:.2f} s, {ours / times['import']:.3f}x the import")
+        print(f"of that, Sentinel's: {ours - plain:.2f} s, {(ours - plain) / times['import']:.3f}x the import")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hf_sentinel.recording import formats
+from hf_sentinel.recording.anchors import save_initial
 from hf_sentinel.recording.codec import Encoder, decode
 from hf_sentinel.recording.folder import RunFolder
 from hf_sentinel.recording.formats import Batch, Status
@@ -145,6 +147,15 @@ def test_growing_ahead_overwrites_no_frame_and_leaves_no_padding(tmp_path):
     assert list(map(bytes, read_ring(tmp_path / "ring"))) == frames
     writer.close()
     assert (tmp_path / "ring").stat().st_size == writer.written
+
+
+def test_initial_weights_that_share_memory_are_stored_each_as_it_is(tmp_path):
+    model, whole = torch.nn.Module(), torch.arange(12.0).reshape(3, 4)
+    views = {"whole": whole, "row": whole[1], "turned": whole.T, "part": torch.arange(9.0)[4:], "none": torch.ones(0)}
+    for name, view in views.items():
+        model.register_buffer(name, view)
+    save_initial(model, tmp_path)
+    torch.testing.assert_close(load_file(tmp_path / formats.INITIAL), views)
 
 
 def test_tensors_of_one_type_come_back_whichever_was_seen_first():

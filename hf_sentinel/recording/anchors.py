@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -49,8 +50,12 @@ def size_of(tensor: torch.Tensor) -> int:
 
 def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
     partial = path.with_suffix(".partial")
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in on_host.values())
+    # safetensors refuses tensors that share memory.
+    apart = {name: t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t for name, t in on_host.items()}
     try:
-        save_file({name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}, partial)
+        save_file(apart, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
