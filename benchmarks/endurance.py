@@ -32,9 +32,9 @@ def main(kills=200, steps=200_000):
     with tempfile.TemporaryDirectory() as scratch:
         readable = sum(killed_at_a_random_moment(Path(scratch, str(seed)), seed) for seed in range(kills))
         print(f"the record named the right rows after {readable} of {kills} kills", flush=True)
-        rows = tiny.causal_rows(4000)
+        rows, sentinel = tiny.causal_rows(4000), Sentinel(record_bytes=16 << 20)  # Small, so that the ring comes round.
         tiny.trainer(
-            Path(scratch, "soak"), Free(), rows, Sentinel(), Gauge(), max_steps=steps, logging_steps=steps
+            Path(scratch, "soak"), Free(), rows, sentinel, Gauge(), max_steps=steps, logging_steps=steps
         ).train()
 
 
