@@ -61,7 +61,7 @@ class GradientWatch:
                 self._defer(boundary, norm, optimizer, trainer.lr_scheduler)
                 return False
         self.last_read = float(norm)
-        if self.last_read < math.inf:
+        if math.isfinite(self.last_read):
             return False
         # Finite gradients can overflow in the sum of their squares, and clipping then zeroes them harmlessly.
         return sharded or not all(p.grad.isfinite().all() for p in self._model.parameters() if p.grad is not None)

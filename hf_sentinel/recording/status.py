@@ -1,6 +1,5 @@
 """Where a rank is now. It changes several times a step, so it is one short write, always to the same place."""
 
-import os
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ MOST_IDS = 256
 
 def read_status(path: Path) -> Status | None:
     with suppress(OSError, struct.error, msgspec.DecodeError, UnicodeError), path.open("rb") as file:
-        content = os.read(file.fileno(), 1 << 16)
+        content = file.read(1 << 16)
         code, step, batch, length = HEADER.unpack_from(content)
         details = content[HEADER.size : HEADER.size + length]
         rest = msgspec.msgpack.decode(details, type=tuple[str, list[int] | None]) if length else ()

@@ -136,14 +136,10 @@ def host_arrays(batch: Any) -> dict[str, np.ndarray]:
     """The batch's tensors that can be read without waiting for a device."""
     arrays = {}
     for name, value in (entries_of(batch) or {}).items():
-        try:
-            array = value.numpy()  # Refused for a tensor on a device. Asking first would cost as much again.
-        except (AttributeError, TypeError, RuntimeError):
-            if not ((getattr(value, "is_cpu", False) and not value.is_sparse) or isinstance(value, np.ndarray)):
-                continue
+        if (getattr(value, "is_cpu", False) and not value.is_sparse) or isinstance(value, np.ndarray):
             array = as_numpy(value)
-        if array.ndim and array.dtype.kind in "biuf":
-            arrays[name] = array
+            if array.ndim and array.dtype.kind in "biuf":
+                arrays[name] = array
     return arrays
 
 

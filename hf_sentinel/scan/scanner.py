@@ -38,8 +38,8 @@ class Scanner:
     def run(self, ranks: Ranks, may_fork: bool) -> Totals:
         if ranks.size > 1:
             return Totals.merged(ranks.each(partial(self._of_rank, ranks)))
-        large = self.split.mapped and sum(map(os.path.getsize, self.split.files)) >= BYTES_WORTH_A_FORK
-        if may_fork and large and (forks := safe_forks()) > 1 and self._can_be_shared():
+        forks = safe_forks() if may_fork and self.split.mapped else 1
+        if forks > 1 and sum(map(os.path.getsize, self.split.files)) >= BYTES_WORTH_A_FORK and self._can_be_shared():
             return Totals.merged(in_forks(partial(self._share, shares=forks, forked=True), forks, self))
         return self._share(0, 1)
 
