@@ -26,14 +26,14 @@ def main() -> None:
     os.dup2(2, 1)  # The user's code may print.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     warnings.simplefilter("ignore")
-    _exit_with_parent()
+    exit_with_parent()
     if sys.platform != "linux":
         _serve(requests, replies, _receive(requests))
     _preload()
     while True:
         first = _receive(requests)
         if not (session := os.fork()):
-            _exit_with_parent()
+            exit_with_parent()
             _serve(requests, replies, first)
         _reply(replies, "died", os.waitstatus_to_exitcode(os.waitpid(session, 0)[1]))
 
@@ -50,7 +50,7 @@ def _preload() -> None:
     gc.enable()
 
 
-def _exit_with_parent() -> None:
+def exit_with_parent() -> None:
     parent = os.getppid()
     if sys.platform == "linux":
         import ctypes

@@ -1,6 +1,5 @@
 """Using every core: with threads anywhere, and with forks, which do not share the GIL, where that is safe."""
 
-import ctypes
 import io
 import os
 import pickle
@@ -13,9 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
+from hf_sentinel.probe.server import exit_with_parent
+
 T = TypeVar("T")
 _MOST_THREADS, _MOST_FORKS = 8, 4
-_SIGNAL_ON_PARENTS_DEATH = 1
 
 
 def _cores() -> int:
@@ -69,7 +69,7 @@ def _fork(work: Callable[[int], Any], share: int, inherited: object, cleanup: Ex
     with os.fdopen(writing, "wb") as answer:
         if not (child := os.fork()):
             try:
-                ctypes.CDLL(None).prctl(_SIGNAL_ON_PARENTS_DEATH, signal.SIGKILL)
+                exit_with_parent()
                 pipe.close()
                 _Pickler(answer, inherited).dump(work(share))
                 answer.close()
