@@ -232,6 +232,8 @@ def all_within(array: np.ndarray, low: int | None, high: int | None, allowed: Se
         return False
     if low is None or (least := array.item(array.argmin())) >= low:
         return True
+    if low == 0 and array.dtype == np.int64:  # Read as unsigned, the greatest is the negative value nearest to zero.
+        return least in allowed and array.item(array.view(np.uint64).argmax()) == least
     return least in allowed and np.count_nonzero(array < low) == np.count_nonzero(array == least)
 
 

@@ -1,5 +1,6 @@
 """The vectorised rules against a plain reference, the bisector against any oracle, and the ring against any damage."""
 
+import itertools
 import math
 import random
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from hf_sentinel import preflight
 from hf_sentinel.contract import Contract, Length, Range
 from hf_sentinel.diagnosis.bisect import Flaky, Oracle, convict, minimal_set
+from hf_sentinel.ragged import all_within
 from hf_sentinel.recording.ring import RingWriter, frames_in, read_ring
 from hf_sentinel.recording.trust import redacted
 from hf_sentinel.rules import select
@@ -120,6 +122,13 @@ def test_the_guard_judges_a_batch_alike_whether_or_not_its_shapes_have_passed_be
     )
     assert first == later
     assert used.clears({name: torch.from_numpy(array) for name, array in batch.items()}, True) <= (not first)
+
+
+def test_a_range_check_clears_any_padding_and_no_value_beside_it():
+    values = [-(2**31), -101, -100, -99, -1, 0, 9, 10]
+    for cells, low, dtype in itertools.product(itertools.product(values, repeat=3), (0, 1), (np.int64, np.int32)):
+        expected = all(low <= cell < VOCAB or cell == -100 for cell in cells)
+        assert all_within(np.array([cells, cells], dtype).T, low, VOCAB, (-100,)) == expected
 
 
 def controls(size):
