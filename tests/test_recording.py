@@ -161,3 +161,25 @@ def test_initial_weights_that_share_memory_are_stored_each_as_it_is(tmp_path):
 def test_tensors_of_one_type_come_back_whichever_was_seen_first():
     for tensor in (torch.ones(2, dtype=torch.float64, requires_grad=True), torch.ones(2, dtype=torch.float64)):
         assert torch.equal(decode(Encoder().encode(tensor), tensors=True), tensor)
+
+
+@pytest.mark.parametrize(
+    ("least", "most", "width"),
+    [
+        (-128, 127, 1), (-129, 0, 2), (0, 128, 2), (-(2**15), 2**15 - 1, 2), (0, 2**16 - 1, 2), (-1, 2**15, 4),
+        (-(2**15) - 1, 0, 4), (0, 2**16, 4), (-(2**31), 2**31 - 1, 4), (0, 2**31, 8), (-(2**31) - 1, 0, 8),
+        (-(2**63), 2**63 - 1, 8),
+    ],
+)  # fmt: skip
+def test_ids_are_stored_in_the_smallest_type_that_holds_them_and_come_back_as_they_were(least, most, width):
+    ids = torch.zeros(128, 8, dtype=torch.int64).T  # Not contiguous, like a slice.
+    ids[2, 5], ids[7, 127] = most, least
+    content = Encoder().encode(ids)
+    assert len(content) // ids.numel() == width
+    torch.testing.assert_close(decode(content, tensors=True), ids, rtol=0, atol=0)
+    np.testing.assert_array_equal(decode(content), ids.numpy(), strict=True)
+
+
+@pytest.mark.parametrize("ids", [np.ones(1024, np.int64), torch.ones(1024, dtype=torch.int32)], ids=["numpy", "int32"])
+def test_other_integers_keep_their_type(ids):
+    np.testing.assert_array_equal(decode(Encoder().encode(ids)), np.asarray(ids), strict=True)

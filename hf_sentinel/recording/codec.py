@@ -15,6 +15,9 @@ _ARRAY, _IMAGE, _OPAQUE = 1, 2, 3
 _encode = msgspec.msgpack.Encoder().encode
 _HEAVY_VALUES = 4096
 _MOST_ZEROS = 1 << 30
+_WORTH_NARROWING = 512
+_INT64 = np.dtype(np.int64)
+_NARROWER = [(np.iinfo(name).min, np.iinfo(name).max, np.dtype(name)) for name in ("i1", "i2", "u2", "i4")]
 
 
 class Opaque:
@@ -64,7 +67,9 @@ class Encoder:
             array = as_numpy(value)
             if array.dtype.kind not in "biuf":
                 return array.tolist()
-            raw = array.data if array.flags.c_contiguous else array.tobytes()
+            if array.size >= _WORTH_NARROWING and array.dtype is _INT64 and hasattr(value, "is_cpu"):
+                array = _narrowed(array)
+            raw = array.data if array.size > _HEAVY_VALUES and array.flags.c_contiguous else array.tobytes()
             return Ext(_ARRAY, _encode((*_type_names(value.dtype, array.dtype), array.shape, raw)))
         if isinstance(value, Mapping):
             return dict(value)
@@ -78,6 +83,15 @@ class Encoder:
         if isinstance(value, _Outline):
             return Ext(_ARRAY, _encode((value.origin, value.dtype, value.shape, None)))
         return Ext(_OPAQUE, type(value).__name__.encode())
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """Ids and masks come as int64. In the smallest type that holds them they cost less to write, and to keep."""
+    least, most = array.item(array.argmin()), array.item(array.argmax())
+    for low, high, dtype in _NARROWER:
+        if low <= least and most <= high:
+            return array.astype(dtype)
+    return array
 
 
 def _origin(dtype: Any) -> str:
@@ -117,6 +131,8 @@ def decode(content: bytes, *, tensors: bool = False) -> Any:
             if raw is None and np.prod(shape, dtype=float) > _MOST_ZEROS:
                 raise ValueError("an outline is too large")
             array = np.zeros(shape, dtype) if raw is None else np.frombuffer(bytearray(raw), dtype).reshape(shape)
+            if origin == "torch.int64":
+                array = array.astype(_INT64, copy=False)
             if tensors and origin.startswith("torch."):
                 torch = sys.modules["torch"]
                 return torch.from_numpy(array).to(getattr(torch, origin.removeprefix("torch.")))
