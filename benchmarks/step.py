@@ -18,11 +18,15 @@ import torch
 import transformers as hf
 from datasets import Dataset
 
+from benchmarks.bare_step import make_bare
 from hf_sentinel import Sentinel
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording.folder import attempt_at, records_of
 from tests.support import tiny
 from tests.support.processes import on_two_ranks
+
+VOCAB = 50_257
+"""GPT-2's. Small ids would take fewer bytes in the record than real ones do."""
 
 
 class Free(torch.nn.Module):
@@ -30,13 +34,14 @@ class Free(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table = torch.nn.Embedding(tiny.VOCAB, 1)
+        self.weight = torch.nn.Parameter(torch.zeros(1))
+        self.table = torch.nn.Embedding(VOCAB, 1).requires_grad_(False)
 
     def forward(self, input_ids=None, attention_mask=None, labels=None, input_features=None):
         if input_ids is not None and not torch.is_grad_enabled():  # Only while its contract is measured.
-            scores = self.table(input_ids).view(-1, 1).expand(-1, tiny.VOCAB)
+            scores = self.table(input_ids).view(-1, 1).expand(-1, VOCAB)
             return {"loss": torch.nn.functional.nll_loss(scores, labels.view(-1))}
-        return {"loss": self.table.weight.sum()}
+        return {"loss": self.weight.sum()}
 
 
 class Clock(hf.TrainerCallback):
@@ -66,32 +71,36 @@ class Turns(Clock):
         return self.means.get(timeout=300)
 
 
-def in_turns(rows, collator, steps, turns):
-    """The plain step and what Sentinel adds: the mean step of each turn, and then the median over the turns.
+def in_turns(rows, collator, steps, turns, runs=("plain", "watched", "bare")):
+    """The plain step and what each other run adds: the mean step of each turn, and then the median over the turns.
 
     The runs are threads of one process, since two processes that do the same differ by up to a tenth.
     """
     arguments = {"per_device_train_batch_size": 8, "max_steps": steps * (turns + 1), "logging_steps": 10**6}
-    clocks, threads, order, pairs = [Turns(steps), Turns(steps)], [], random.Random(0), []
-    with tempfile.TemporaryDirectory() as folder:
-        for watched, clock in enumerate(clocks):
-            trainer = tiny.trainer(folder, Free(), rows, *[Sentinel()] * watched, clock, collator=collator, **arguments)
+    clocks, threads, order, rounds = [Turns(steps) for _ in runs], [], random.Random(0), []
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as ring, tempfile.TemporaryFile() as status:
+        for run, clock in zip(runs, clocks):
+            sentinels = [Sentinel()] if run == "watched" else []
+            trainer = tiny.trainer(folder, Free(), rows, *sentinels, clock, collator=collator, **arguments)
+            if run == "bare":
+                make_bare(trainer, (ring.fileno(), status.fileno()), stores_batches=collator is own_collator)
             threads.append(threading.Thread(target=trainer.train, daemon=True))
             threads[-1].start()
             clock.means.get(timeout=300)
         for _ in range(turns):
-            means = {clock: clock.take() for clock in order.sample(clocks, 2)}
-            pairs.append([means[clock] for clock in clocks])
+            means = {clock: clock.take() for clock in order.sample(clocks, len(clocks))}
+            rounds.append([means[clock] for clock in clocks])
         for clock, thread in zip(clocks, threads):
             clock.go.put(None)
             thread.join()
         (record,) = records_of(attempt_at(Path(folder)))
         assert arguments["max_steps"] in record.steps, "the watched run was not recorded to its end"
-    return plain_and_added(pairs)
+    return plain_and_added(rounds)
 
 
-def plain_and_added(pairs):
-    return statistics.median(plain for plain, _ in pairs), statistics.median(ours - plain for plain, ours in pairs)
+def plain_and_added(rounds):
+    plain, *others = np.transpose(rounds)
+    return [np.median(plain), *(np.median(other - plain) for other in others)]
 
 
 def step_seconds(model, rows, watched, **arguments):
@@ -126,27 +135,32 @@ def own_collator(rows):
     return hf.default_data_collator(rows)
 
 
-def main():
+def token_rows(shortest, longest):
     rng = np.random.default_rng(0)
-    for length, name, collator in (
-        (128, "default collator", hf.default_data_collator),
-        (128, "DataCollatorForSeq2Seq", hf.DataCollatorForSeq2Seq(tiny.tokenizer())),
-        (128, "a collator of one's own", own_collator),
-        (512, "default collator", hf.default_data_collator),
+    ids = [rng.integers(4, VOCAB, length) for length in rng.integers(shortest, longest + 1, 4000)]
+    return Dataset.from_dict({"input_ids": ids, "attention_mask": list(map(np.ones_like, ids)), "labels": ids})
+
+
+def main():
+    short, padding = token_rows(128, 128), hf.DataCollatorForSeq2Seq(tiny.tokenizer())
+    for name, rows, collator in (
+        ("128 tokens, default collator", short, hf.default_data_collator),
+        ("64 to 128 tokens, DataCollatorForSeq2Seq", token_rows(64, 128), padding),
+        ("512 tokens, default collator", token_rows(512, 512), hf.default_data_collator),
+        ("128 tokens, a collator of one's own", short, own_collator),
+        ("128 tokens as tensors, default collator", short.with_format("torch"), hf.default_data_collator),
     ):
-        ids = rng.integers(4, tiny.VOCAB, (4000, length))
-        text = Dataset.from_dict({"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids})
-        plain, added = in_turns(text, collator, steps=10, turns=400)
+        plain, added, bare = in_turns(rows, collator, steps=20, turns=200)
         print(
-            f"8 x {length} tokens, {name}: +{added * 1e6:.0f} us on a {plain * 1e3:.2f} ms step, {added / plain:.1%}",
+            f"8 x {name}: +{added * 1e6:.0f} us on a {plain * 1e3:.2f} ms step, {added / plain:.1%}; "
+            f"the bare calls add {bare / plain:.1%}",
             flush=True,
         )
     if "--quick" in sys.argv:
         return
-    audio = Dataset.from_dict({"input_features": list(rng.standard_normal((32, 80, 3000), np.float32))}).with_format(
-        "torch"
-    )
-    plain, added = in_turns(audio, hf.default_data_collator, steps=8, turns=10)
+    clips = np.random.default_rng(0).standard_normal((32, 80, 3000), np.float32)
+    audio = Dataset.from_dict({"input_features": list(clips)}).with_format("torch")
+    plain, added = in_turns(audio, hf.default_data_collator, steps=8, turns=10, runs=("plain", "watched"))
     print(
         f"8 Whisper clips: +{added * 1e3:.1f} ms on a {plain * 1e3:.0f} ms step, {added * 1e3 / 7.68:.2f} ms per MB",
         flush=True,
