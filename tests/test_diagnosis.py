@@ -5,6 +5,7 @@ import math
 import random
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -401,6 +402,11 @@ def test_an_overflow_under_a_scaler_never_stops_a_run(tmp_path):
 SGD = {"optim": "sgd", "max_grad_norm": 0.0, "lr_scheduler_type": "constant", "collator": hf.default_data_collator}
 
 
+class ForgetsInitialWeights(hf.TrainerCallback):
+    def on_train_begin(self, args, *_, **__):
+        next(Path(args.output_dir).rglob("initial.safetensors")).unlink()
+
+
 @pytest.mark.parametrize("snapshots", [0, 3])
 def test_an_earlier_update_that_broke_the_weights_is_found(tmp_path, snapshots):
     rows = faults.regression_rows()
@@ -415,13 +421,7 @@ def test_an_earlier_update_that_broke_the_weights_is_found(tmp_path, snapshots):
         **SGD,
     )
     if snapshots:  # They must be enough, as for a model whose initial weights are too large to keep.
-        trainer.add_callback(
-            type(
-                "Forgets",
-                (hf.TrainerCallback,),
-                {"on_train_begin": lambda *_, **__: next(tmp_path.rglob("initial.safetensors")).unlink()},
-            )
-        )
+        trainer.add_callback(ForgetsInitialWeights())
     diagnosis = stopped(trainer).diagnosis
     assert (*blamed(diagnosis), diagnosis.step) == ("bad-update", [33], 9)
     assert reproduces(diagnosis)
@@ -430,3 +430,28 @@ def test_an_earlier_update_that_broke_the_weights_is_found(tmp_path, snapshots):
 def test_a_run_that_diverges_by_itself_blames_no_row(tmp_path):
     trainer = tiny.trainer(tmp_path, faults.Regressor(), faults.regression_rows(), Sentinel(), learning_rate=1.5, **SGD)
     assert blamed(stopped(trainer).diagnosis) == ("bad-setup", [])
+
+
+class Bounded(faults.Regressor):
+    def forward(self, features, labels):
+        if self.layer(features).abs().max() > 1e3:
+            raise RuntimeError("the activations are too large")
+        return super().forward(features, labels)
+
+
+@pytest.mark.parametrize(
+    ("options", "callbacks", "used"),
+    [
+        ({}, [], []),
+        ({"record_bytes": 1 << 16}, [], ["those from before step 1 were used"]),
+        ({}, [ForgetsInitialWeights()], ["random ones were used"]),
+    ],
+    ids=["its own", "beyond the ring", "no anchor"],
+)
+def test_the_evidence_says_when_a_row_was_tried_with_other_weights(tmp_path, options, callbacks, used):
+    rows = faults.regression_rows(800)
+    rows[790]["features"] = [1e9, 1.0]
+    trainer = tiny.trainer(tmp_path, Bounded(), stream_of(rows), Sentinel(**options), *callbacks, max_steps=200, **SGD)
+    diagnosis = crash(trainer)
+    assert blamed(diagnosis) == ("bad-sample", [790])
+    assert [line.partition(", so ")[2] for line in diagnosis.evidence if "could not be rebuilt" in line] == used

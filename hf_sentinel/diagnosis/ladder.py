@@ -30,6 +30,10 @@ class Proof:
     setup_at_fault: bool = False
 
 
+def _updates_before(batch: Batch) -> int:
+    return batch.step - (batch.split == "train")
+
+
 class Ladder:
     def __init__(self, bench: Bench, evidence: list[str]) -> None:
         self._bench, self._crash, self._record, self._evidence = bench, bench.crash, bench.record, evidence
@@ -66,11 +70,17 @@ class Ladder:
 
     def _history(self, batch: Batch) -> History:
         """The weights that the batch met, or the nearest that can be had."""
-        steps = batch.step - 1 if batch.split == "train" else batch.step
+        steps = _updates_before(batch)
         if covered := covered_anchors(self._bench, steps):
             return History(covered[-1], steps)
         older = [anchor for anchor in self._record.anchors if anchor <= steps]
         return History(older[-1], older[-1]) if older else History(None, 0)
+
+    def _name_other_weights(self, batch: Batch, history: History | None) -> None:
+        """A row may fail only with them, so the reader must know."""
+        if history and (history.anchor is None or history.steps != _updates_before(batch)):
+            used = "random ones" if history.anchor is None else f"those from before step {history.steps + 1}"
+            self._evidence.append(f"the weights of that step could not be rebuilt, so {used} were used")
 
     def _try_batches(self, how: str, history_of: Any) -> Proof | None:
         proofs: list[Proof] = []
@@ -88,6 +98,7 @@ class Ladder:
                 self._evidence.append(
                     f"the recorded batch of step {batch.step} fails in a fresh process, {how}: {result}"
                 )
+                self._name_other_weights(batch, trial.history)
             if proof := self._prove(trial, result):
                 proofs.append(proof)
                 if proof.verdict != "bad-sample" or self._crash.failure.kind == "signal":
@@ -171,7 +182,7 @@ class Ladder:
                 "control rows fail too, so the weights are broken; no recorded anchor is older than the damage"
             )
             return None
-        elif not first_of_its_kind and trial.history.steps != (batch.step - (batch.split == "train")):
+        elif not first_of_its_kind and trial.history.steps != _updates_before(batch):
             return None
         self._evidence.append("three disjoint control batches, and single rows, fail in the same way")
         return Proof("bad-setup", trial)
