@@ -6,12 +6,12 @@ python -m benchmarks.step [--quick]
 import os
 import queue
 import random
-import statistics
 import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -103,31 +103,28 @@ def plain_and_added(rounds):
     return [np.median(plain), *(np.median(other - plain) for other in others)]
 
 
-def step_seconds(model, rows, watched, **arguments):
-    clock = Clock()
+def two_rank_steps(steps, *callbacks):
     with tempfile.TemporaryDirectory() as folder:
-        tiny.trainer(folder, model(), rows, *[Sentinel()] * watched, clock, logging_steps=10**6, **arguments).train()
-    return float(np.median(np.diff(clock.ticks[5:])))
-
-
-def compare(model, rows, rounds, **arguments):
-    return plain_and_added(
-        [[step_seconds(model, rows, watched, **arguments) for watched in (0, 1)] for _ in range(rounds)]
-    )
+        arguments = {"max_steps": steps, "logging_steps": 10**6, "ddp_backend": "gloo"}
+        tiny.trainer(folder, tiny.gpt2(), tiny.causal_rows(4000), *callbacks, **arguments).train()
+    return np.diff(callbacks[-1].ticks, prepend=callbacks[-1].ticks[0])
 
 
 def agreement():
-    plain = step_seconds(tiny.gpt2, tiny.causal_rows(4000), 0, max_steps=300, ddp_backend="gloo")
-    ranks, waits = Ranks.current(), []
-    for _ in range(2000):
-        started = time.perf_counter()
-        ranks.any(False)
-        waits.append(time.perf_counter() - started)
-    whole = compare(tiny.gpt2, tiny.causal_rows(4000), rounds=3, max_steps=200, ddp_backend="gloo")
-    if ranks.rank == 0:
-        wait = statistics.median(waits)
-        print(f"two ranks: agreeing takes {wait * 1e6:.0f} us, {wait / plain:.1%} of a {plain * 1e3:.1f} ms step")
-        print(f"two ranks: all of Sentinel adds {whole[1] / whole[0]:.1%}", flush=True)
+    """Within one run, whose ranks agree in every other turn of ten steps. Timed by itself a vote is far quicker."""
+    clock, vote = Clock(), Ranks.any
+    with mock.patch.object(Ranks, "any", lambda ranks, flag: vote(ranks, flag) if len(clock.ticks) // 10 % 2 else flag):
+        turns = two_rank_steps(3000, Sentinel(), clock).reshape(-1, 2, 10)
+    step, added = plain_and_added(turns[1:].mean(axis=2))
+    if Ranks.current().rank == 0:
+        print(f"two ranks: agreeing adds {added * 1e6:.0f} us to {step * 1e3:.1f} ms, {added / step:.1%}", flush=True)
+
+
+def whole_on_two_ranks():
+    runs = [[np.median(two_rank_steps(100, *[Sentinel()] * watched, Clock())) for watched in (0, 1)] for _ in range(15)]
+    plain, added = plain_and_added(runs)
+    if Ranks.current().rank == 0:
+        print(f"two ranks: all of Sentinel adds {added / plain:.1%}", flush=True)
 
 
 def own_collator(rows):
@@ -167,6 +164,7 @@ def main():
     )
     os.environ["OMP_NUM_THREADS"] = "1"
     on_two_ranks(agreement)
+    on_two_ranks(whole_on_two_ranks)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from hf_sentinel.ballot import Ballot
 from hf_sentinel.messages import InputError, one_line
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ class Ranks:
         self._group = group
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
+        self._ballot = Ballot.among(self.rank, self.gather) if self.size > 1 else None
 
     @classmethod
     def current(cls) -> "Ranks":
@@ -83,6 +85,9 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         if self.size == 1:
             return flag
+        # Where a rank has gone, gloo raises the error by which a diagnosis knows that this one only noticed.
+        if self._ballot and (outcome := self._ballot.any(flag)) is not None:
+            return outcome
         import torch
 
         votes = torch.tensor([flag], dtype=torch.int32, device="cpu")

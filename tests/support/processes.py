@@ -50,9 +50,14 @@ def free_port():
 
 
 def on_two_ranks(function):
-    """Two processes joined over gloo on loopback. Returns their exit codes."""
-    job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    ranks = [start(function, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", **job) for rank in (0, 1)]
+    return on_ranks(2, function)
+
+
+def on_ranks(count, function):
+    """Processes joined over gloo on loopback. Returns their exit codes."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    job |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    ranks = [start(function, RANK=str(rank), LOCAL_RANK=str(rank), **job) for rank in range(count)]
     try:
         return [finish(rank) for rank in ranks]
     finally:
