@@ -6,6 +6,7 @@ gloo hands each message through threads of its own, which takes milliseconds whe
 import os
 import socket
 import tempfile
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -19,6 +20,7 @@ class Ballot:
         self._lines, self._counts = lines, counts
         for line in lines:
             line.setblocking(True)  # Whatever default timeout the script has set.
+            weakref.finalize(self, line.close)
 
     @classmethod
     def among(cls, rank: int, gather: Callable[[Any], list[Any]]) -> "Ballot | None":

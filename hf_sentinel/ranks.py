@@ -1,4 +1,4 @@
-"""The processes of one job, talking over their own gloo group so that no device is ever waited for."""
+"""The processes of one job, talking over their own gloo group and a `Ballot`, so that no device is ever waited for."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ T = TypeVar("T")
 # One rank may scan or save for a long time while the others wait. A dead peer is noticed at once regardless.
 _PATIENCE = timedelta(hours=24)
 _ARRIVAL_SECONDS = 120
-_joined: dict[Any, "Ranks"] = {}
+_groups: dict[Any, Any] = {}
 
 
 class Ranks:
@@ -29,16 +29,19 @@ class Ranks:
 
     @classmethod
     def current(cls) -> "Ranks":
-        """The ranks of the running torch.distributed job. Every rank must call this."""
+        """The ranks of the running torch.distributed job. Every rank must call this, each time.
+
+        The ballot is new, since Ctrl-C may have left half a vote in the last one.
+        """
         dist = sys.modules.get("torch.distributed")
         if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return cls()
-        if dist.group.WORLD not in _joined:
+        if dist.group.WORLD not in _groups:
             if not _all_arrive(dist):
                 raise InputError("the other ranks did not join; add Sentinel on every rank, not only on rank 0")
-            _joined.clear()
-            _joined[dist.group.WORLD] = cls(dist.new_group(backend="gloo", timeout=_PATIENCE))
-        return _joined[dist.group.WORLD]
+            _groups.clear()
+            _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return cls(_groups[dist.group.WORLD])
 
     @classmethod
     def launched(cls) -> "Ranks":

@@ -69,3 +69,19 @@ def test_the_ranks_that_are_left_fail_as_having_only_noticed(dead):
         assert Failure.of(caught.value).kind == "peer"
 
     assert on_ranks(3, run) == [-signal.SIGKILL if rank == dead else 0 for rank in range(3)]
+
+
+def test_an_interrupted_vote_does_not_count_in_the_next_run_and_no_socket_is_left_open():
+    def run():
+        ranks = joined()
+        if ranks.rank == 1:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            with pytest.raises(KeyboardInterrupt):
+                ranks.any(True)
+        (line, *_), ranks = ranks._ballot._lines, Ranks.current()
+        assert [ranks.any(ranks.rank == 2 and turn == 1) for turn in range(3)] == [False, True, False]
+        assert line.fileno() == -1
+        dist.barrier()
+
+    assert on_ranks(3, run) == [0, 0, 0]

@@ -433,6 +433,11 @@ def test_a_run_that_diverges_by_itself_blames_no_row(tmp_path):
 
 
 class Bounded(faults.Regressor):
+    def __init__(self, frozen_floats):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.ones(frozen_floats), requires_grad=False)
+        self.config = hf.PretrainedConfig(name_or_path="./a-folder-that-is-gone")
+
     def forward(self, features, labels):
         if self.layer(features).abs().max() > 1e3:
             raise RuntimeError("the activations are too large")
@@ -440,18 +445,19 @@ class Bounded(faults.Regressor):
 
 
 @pytest.mark.parametrize(
-    ("options", "callbacks", "used"),
+    ("frozen", "options", "callbacks", "used"),
     [
-        ({}, [], []),
-        ({"record_bytes": 1 << 16}, [], ["those from before step 1 were used"]),
-        ({}, [ForgetsInitialWeights()], ["random ones were used"]),
+        (1, {}, [], []),
+        (1, {"record_bytes": 1 << 16}, [], ["those from before step 1 were used"]),
+        (1, {}, [ForgetsInitialWeights()], ["random ones were used"]),
+        (17 << 20, {}, [], ["others were used: 1 weight could not be loaded again (table)"]),
     ],
-    ids=["its own", "beyond the ring", "no anchor"],
+    ids=["its own", "beyond the ring", "no anchor", "too large to keep"],
 )
-def test_the_evidence_says_when_a_row_was_tried_with_other_weights(tmp_path, options, callbacks, used):
+def test_the_evidence_says_when_a_row_was_tried_with_other_weights(tmp_path, frozen, options, callbacks, used):
     rows = faults.regression_rows(800)
     rows[790]["features"] = [1e9, 1.0]
-    trainer = tiny.trainer(tmp_path, Bounded(), stream_of(rows), Sentinel(**options), *callbacks, max_steps=200, **SGD)
-    diagnosis = crash(trainer)
+    callbacks = [Sentinel(**options), *callbacks]
+    diagnosis = crash(tiny.trainer(tmp_path, Bounded(frozen), stream_of(rows), *callbacks, max_steps=200, **SGD))
     assert blamed(diagnosis) == ("bad-sample", [790])
     assert [line.partition(", so ")[2] for line in diagnosis.evidence if "could not be rebuilt" in line] == used

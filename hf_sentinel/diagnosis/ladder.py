@@ -78,9 +78,17 @@ class Ladder:
 
     def _name_other_weights(self, batch: Batch, history: History | None) -> None:
         """A row may fail only with them, so the reader must know."""
-        if history and (history.anchor is None or history.steps != _updates_before(batch)):
-            used = "random ones" if history.anchor is None else f"those from before step {history.steps + 1}"
-            self._evidence.append(f"the weights of that step could not be rebuilt, so {used} were used")
+        if history is None:
+            return
+        used = None
+        if history.anchor is None:
+            used = "random ones were used"
+        elif doubts := self._bench.reach(history)[1]:
+            used = f"others were used: {doubts[0]}"
+        elif history.steps != _updates_before(batch):
+            used = f"those from before step {history.steps + 1} were used"
+        if used:
+            self._evidence.append(f"the weights of that step could not be rebuilt, so {used}")
 
     def _try_batches(self, how: str, history_of: Any) -> Proof | None:
         proofs: list[Proof] = []
