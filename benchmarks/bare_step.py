@@ -8,7 +8,7 @@ import os
 import msgspec
 import xxhash
 
-GROWTH = 1 << 17
+from hf_sentinel.recording.ring import _GROWTH
 
 
 def make_bare(trainer, files, *, stores_batches):
@@ -30,7 +30,7 @@ def make_bare(trainer, files, *, stores_batches):
         frame = b"".join(parts)
         xxhash.xxh3_64_intdigest(frame)
         if offset + len(frame) > size:
-            size += os.pwrite(ring, bytes(GROWTH), size)
+            size += os.pwrite(ring, bytes(_GROWTH), size)
         offset += os.pwrite(ring, frame, offset)
         os.pwrite(status, b"f", 0)
         return batch

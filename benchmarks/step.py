@@ -116,14 +116,14 @@ def agreement():
     with mock.patch.object(Ranks, "any", lambda ranks, flag: vote(ranks, flag) if len(clock.ticks) // 10 % 2 else flag):
         turns = two_rank_steps(3000, Sentinel(), clock).reshape(-1, 2, 10)
     step, added = plain_and_added(turns[1:].mean(axis=2))
-    if Ranks.current().rank == 0:
+    if torch.distributed.get_rank() == 0:
         print(f"two ranks: agreeing adds {added * 1e6:.0f} us to {step * 1e3:.1f} ms, {added / step:.1%}", flush=True)
 
 
 def whole_on_two_ranks():
     runs = [[np.median(two_rank_steps(100, *[Sentinel()] * watched, Clock())) for watched in (0, 1)] for _ in range(15)]
     plain, added = plain_and_added(runs)
-    if Ranks.current().rank == 0:
+    if torch.distributed.get_rank() == 0:
         print(f"two ranks: all of Sentinel adds {added / plain:.1%}", flush=True)
 
 

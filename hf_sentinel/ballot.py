@@ -34,17 +34,17 @@ class Ballot:
                     end.bind(os.path.join(folder, "ballot"))
                     end.listen()
                     address = end.getsockname()
-            address, line = gather(address)[0], None
+            address, ready = gather(address)[0], False
             with suppress(OSError):
                 if end and address:
                     end.settimeout(1)  # Fail rather than wait, should the listener's queue be full.
                     if rank:
                         end.connect(address)
-                    line = end
-            reached = gather(line is not None)
-            if line is None or not all(reached):
+                    ready = True
+            reached = gather(ready)
+            if end is None or not all(reached):
                 return None
-            return cls([line.accept()[0] for _ in reached[1:]] if rank == 0 else [line.dup()], counts=rank == 0)
+            return cls([end.accept()[0] for _ in reached[1:]] if rank == 0 else [end.dup()], counts=rank == 0)
 
     def any(self, flag: bool) -> bool | None:
         """None, on every rank that is left and from then on, once one has gone."""
