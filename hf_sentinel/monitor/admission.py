@@ -8,7 +8,7 @@ from hf_sentinel.data.objects import Unreadable, portable, stored_split, whole_r
 from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.messages import warn_of_fault
 from hf_sentinel.monitor.config import Config
-from hf_sentinel.monitor.envelope import Envelope, RowEncoder
+from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.indices import BeyondTable
 from hf_sentinel.monitor.skipping import without
 from hf_sentinel.monitor.tap import Tap
@@ -40,13 +40,12 @@ class Admission:
         model: LiveModel,
         datasets: Mapping[str, object],
         recorder: Recorder,
-        encoder: RowEncoder,
         *,
         unwanted: Unwanted,
         several_ranks: bool,
     ) -> None:
         self._config, self._model, self._datasets, self._recorder = config, model, datasets, recorder
-        self._encoder, self._several_ranks, self._guarding = encoder, several_ranks, config.guard
+        self._several_ranks, self._guarding = several_ranks, config.guard
         self._adapter, self._unwanted = adapter, unwanted
         self.guard: Guard | None = None
         """Made from the first batch, unless the preflight or an earlier run has measured the model."""
@@ -109,7 +108,7 @@ class Admission:
             for place in places:
                 rows[place] = self._unwanted.trimmed(tap.split, ids[place], rows[place])
             if without(envelope, rows, set(), tap.loader.collate_fn, None, training=True, keep_size=False):
-                self._encoder.fill(envelope, rows)
+                envelope.note_rows(rows, tap.encoder)
                 envelope.skipped = {ids[place]: reason for place, reason in places.items()}
                 return True
         return False
@@ -176,7 +175,7 @@ class Admission:
             envelope, rows, bad, tap.loader.collate_fn, spare, training=tap.split == "train", keep_size=keep_size
         )
         if kept:
-            self._encoder.fill(envelope, kept)
+            envelope.note_rows(kept, tap.encoder)
         return bool(kept)
 
     def _feed(self, tap: Tap) -> Feed:

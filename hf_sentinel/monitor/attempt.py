@@ -1,6 +1,5 @@
 """One watched attempt at a run, whatever loop drives it: its preflight, its taps and its record."""
 
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,18 +10,17 @@ from torch.utils.data import DataLoader
 
 from hf_sentinel.contract.live import LiveModel
 from hf_sentinel.data.origin import Source
-from hf_sentinel.data.vocabulary import serialised
 from hf_sentinel.diagnosis import convictions
 from hf_sentinel.diagnosis.blamed_rows import BlamedRows
 from hf_sentinel.diagnosis.machine import libraries
-from hf_sentinel.diagnosis.other_rows import pointers_to
-from hf_sentinel.messages import log, survived
+from hf_sentinel.messages import survived
 from hf_sentinel.monitor.admission import Admission
 from hf_sentinel.monitor.config import Config
 from hf_sentinel.monitor.decisions import Decisions
 from hf_sentinel.monitor.endings import Endings
-from hf_sentinel.monitor.envelope import Envelope, RowEncoder
+from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.indices import BeyondTable, CheckedIndices
+from hf_sentinel.monitor.replay_kit import ReplayKit
 from hf_sentinel.monitor.skipping import SkipLog
 from hf_sentinel.monitor.tap import Hooks, Tap, TappedLoader, is_prepared
 from hf_sentinel.monitor.unwanted import Unwanted
@@ -30,11 +28,12 @@ from hf_sentinel.patches import Patches
 from hf_sentinel.probe.source_lines import files_of
 from hf_sentinel.probe.worker import kept_warm
 from hf_sentinel.ranks import Ranks
-from hf_sentinel.recording import anchors, formats, sources, trust
+from hf_sentinel.recording import formats, sources
 from hf_sentinel.recording.codec import Encoder
 from hf_sentinel.recording.folder import RunFolder
 from hf_sentinel.recording.formats import Batch
 from hf_sentinel.recording.recorder import Recorder
+from hf_sentinel.recording.rows import RowEncoder
 from hf_sentinel.report import Report
 from hf_sentinel.scan.feed import Feed, feed_of
 from hf_sentinel.scan.plan import ScanPlan
@@ -45,7 +44,6 @@ from hf_sentinel.trainers.protocol import Adapter
 
 T = TypeVar("T")
 _BATCHES_BEYOND_A_STEP = 4
-_SPARE_BATCHES = 8
 _TIME_TO_MEASURE = 300
 """A rank that works alone keeps the others waiting in the job's own collectives, so their timeout must allow it."""
 
@@ -78,7 +76,7 @@ class Attempt:
         # The ring must hold two optimizer steps, since an assert surfaces late.
         self._budget = config.record_bytes // (2 * (accumulation + _BATCHES_BEYOND_A_STEP))
         self._encoder, self._keeps_batches = Encoder(), config.record == "batches"
-        self._numbered, self._begun, self._checked, self._keeps_weights = 0, False, False, True
+        self._numbered, self._begun, self._checked = 0, False, False
         self._followed: set[str] = set()
         self._sources = {name: adapter.source(dataset) for name, dataset in datasets.items()}
         self.endings = Endings(
@@ -91,6 +89,7 @@ class Attempt:
             contract=lambda: self.admission.guard.checker.contract if self.admission.guard else None,
             passing=not trains,
         )
+        self.kit = ReplayKit(config, adapter, self._model, recorder, ranks, self.endings.datasets, self._budget // 2)
         set_aside = {}
         with survived("the supervisor's plan could not be read"):
             recorder.command(supervisor.command if supervisor else None)
@@ -104,7 +103,6 @@ class Attempt:
             self._model,
             datasets,
             recorder,
-            RowEncoder(self._budget // 2),
             unwanted=self.unwanted,
             several_ranks=ranks.size > 1,
         )
@@ -116,6 +114,10 @@ class Attempt:
 
         `keeps_model` is true for one rank of each machine.
         """
+        self._begin(tap, keeps_model, planned_batches)
+        tap.encoder = self.kit.row_encoder(tap.split)
+
+    def _begin(self, tap: Tap, keeps_model: bool, planned_batches: int | None) -> None:
         if tap.numbers_lost and tap.split == "train":
             self.endings.numbers_are_the_loaders()
         if tap.split not in self._followed:
@@ -131,7 +133,7 @@ class Attempt:
                 self._checked = True
                 return
             with survived("a crash could not be replayed"):
-                self.ranks.each(lambda: self._keep_for_replay(feeds) if keeps_model else None)
+                self.ranks.each(lambda: self.kit.keep(feeds) if keeps_model else None)
         if preflight:
             self._checked = True
             self._preflight(feeds)
@@ -163,12 +165,6 @@ class Attempt:
         source = self._sources.get("train", Source())
         return None if source.lost else list(dict.fromkeys(one for row in rows for one in source.owners(row) or ()))
 
-    def pack_before_sharding(self) -> None:
-        """A sharded model cannot be packed. Any other waits for the first fetch, since a callback may resize it."""
-        self._keeps_weights = False
-        with survived("a crash could not be replayed"):
-            _ = self._model.capsule
-
     def _feeds(self, tap: Tap, planned_batches: int | None) -> dict[str, Feed]:
         datasets = ({"train": None} if tap.split == "train" else {}) | dict(self._datasets)
         encode = RowEncoder(self.config.record_bytes // 64).encode
@@ -185,29 +181,6 @@ class Attempt:
             )
             for name, dataset in datasets.items()
         }
-
-    def _keep_for_replay(self, feeds: Mapping[str, Feed]) -> None:
-        recorder, capsule = self.recorder, self._model.capsule
-        if self.ranks.rank == 0:
-            recorder.folder.prune()
-            if capsule.obstacle:
-                log.warning("a crash cannot be replayed, as %s; rows in flight are still recorded", capsule.obstacle)
-        if capsule.obstacle or not (recorder.working and self._keeps_batches):
-            return
-        collators = [feed.packed_collator(self._adapter.shared()) for feed in feeds.values()]
-        recorder.write(formats.CAPSULE, trust.signed(pickle.dumps(capsule.joined(collators))))
-        if self._model.tokenizer is not None:  # So that `show` need not load the capsule.
-            recorder.write(formats.VOCABULARY, serialised(self._model.tokenizer).encode())
-        spares = [
-            (name, sample.ids, sample.encoded)
-            for name, feed in feeds.items()
-            for sample in feed.look.first.samples[:_SPARE_BATCHES]
-        ]
-        recorder.spares([Batch(-1 - at, 0, name, 0, ids, rows, None) for at, (name, ids, rows) in enumerate(spares)])
-        if pointers := pointers_to(self.endings.datasets):
-            recorder.write(formats.DATASETS, pointers)
-        if self._keeps_weights and recorder.working:
-            anchors.save_initial(self._model.model, recorder.path)
 
     def _preflight(self, feeds: Mapping[str, Feed]) -> None:
         report: Report | None = None
@@ -229,7 +202,6 @@ class Attempt:
         hooks = Hooks(
             self._admit,
             lambda rows: self.recorder.mark("data", rows),
-            RowEncoder(self._budget // 2),
             self.config.on_bad_row == "skip",
         )
         tap = Tap(loader, split, self._datasets.get(split), hooks, self.ranks.size)

@@ -13,10 +13,9 @@ from torch.utils.data import get_worker_info
 from hf_sentinel.data.columns import IGNORED
 from hf_sentinel.data.media import file_behind
 from hf_sentinel.probe.step import Batch
-from hf_sentinel.recording.codec import Encoder, lightened
+from hf_sentinel.recording.rows import RowEncoder
 from hf_sentinel.report import Finding
 from hf_sentinel.scan.doubts import Doubt
-from hf_sentinel.scan.loading import Row
 
 Stage = Literal["collator", "dataset"]
 
@@ -65,6 +64,11 @@ class Envelope(Struct, eq=False):
             with suppress(TypeError, RuntimeError):  # A sparse tensor, or one that is on a device already.
                 self.labels = int(np.count_nonzero(labels.numpy() != IGNORED))
 
+    def note_rows(self, rows: object, encoder: RowEncoder) -> None:
+        if isinstance(rows, list) and rows:
+            self.size, self.rows = len(rows), encoder.encode(rows)
+            self.rows_exact = bool(self.rows) and encoder.exact and type(rows[0]) in (dict, list, tuple)
+
     def fail(self, stage: Stage, error: Exception) -> None:
         worker = get_worker_info()
         self.failed, self.file = stage, file_behind(error)
@@ -82,30 +86,3 @@ class Envelope(Struct, eq=False):
             error.reraise()
         assert error
         raise error
-
-
-class RowEncoder:
-    """Once a batch's rows have gone over the budget, heavy floats are left to the collated batch."""
-
-    def __init__(self, budget: int) -> None:
-        self._budget, self._heavy, self._encoder = budget, False, Encoder()
-
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return RowEncoder, (self._budget,)
-
-    def encode(self, rows: list[Row]) -> bytes | None:
-        """None where they do not fit. Without its rows a batch is still guarded and replayed."""
-        encoder = self._encoder
-        encoder.exact = True
-        try:
-            content = b"" if self._heavy else encoder.encode(rows)
-            if self._heavy or len(content) > self._budget:
-                self._heavy, content = True, encoder.encode([lightened(row) for row in rows])
-        except Exception:
-            return None
-        return content if len(content) <= self._budget else None
-
-    def fill(self, envelope: Envelope, rows: object) -> None:
-        if isinstance(rows, list) and rows:
-            envelope.size, envelope.rows = len(rows), self.encode(rows)
-            envelope.rows_exact = bool(envelope.rows) and self._encoder.exact and type(rows[0]) in (dict, list, tuple)

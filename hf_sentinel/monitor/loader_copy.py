@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from hf_sentinel.data.media import file_behind
 from hf_sentinel.data.numbering import WayBack, renumbered
-from hf_sentinel.monitor.envelope import Envelope, RowEncoder, Stage
+from hf_sentinel.monitor.envelope import Envelope, Stage
 from hf_sentinel.probe.step import Batch
+from hf_sentinel.recording.rows import RowEncoder
 from hf_sentinel.scan.loading import Row
 
 
@@ -70,7 +71,7 @@ class Fetcher:
     def collate(self, rows: Envelope | list[Row]) -> Envelope:
         envelope = rows if isinstance(rows, Envelope) else Envelope(rows)
         if not envelope.failed:
-            self._encoder.fill(envelope, envelope.batch)
+            envelope.note_rows(envelope.batch, self._encoder)
             envelope.batch = _attempt(envelope, "collator", self._collate, envelope.batch)
         return envelope
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from torch.utils.data import DataLoader, IterableDataset
 
 from hf_sentinel.data.numbering import way_back
-from hf_sentinel.monitor.envelope import Envelope, RowEncoder
+from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.loader_copy import Fetcher, PersistentWorkers, envelopes_of, undecodable
 from hf_sentinel.probe.step import Batch
+from hf_sentinel.recording.rows import RowEncoder
 from hf_sentinel.scan.loading import tells_its_rows
 
 
@@ -16,7 +17,6 @@ class Hooks(NamedTuple):
     admit: Callable[["Tap", Envelope], bool]
     """False leaves the batch out."""
     on_fetch: Callable[[list[int] | None], None]
-    encoder: RowEncoder
     skips: bool
 
 
@@ -40,6 +40,8 @@ class Tap:
         """Rows are numbered as in a dataset that the loader's builder made."""
         self.announces_fetches = self.sees_rows and not self.streamed and not inner.num_workers
         self.pending: list[Envelope] = []
+        self.encoder = RowEncoder(0)
+        """Set once the attempt knows what the record may hold of this split."""
         self._armed = False
 
     @property
@@ -63,7 +65,7 @@ class Tap:
         loader, hooks = self.loader, self.hooks
         if not (self.sees_rows and isinstance(loader._iterator, PersistentWorkers | None)):
             return Pass(self, iter(loader), None)
-        fetcher = Fetcher(loader, way_back(loader.dataset, self._given) or [], hooks.encoder, reads_on=hooks.skips)
+        fetcher = Fetcher(loader, way_back(loader.dataset, self._given) or [], self.encoder, reads_on=hooks.skips)
         return Pass(self, envelopes_of(loader, fetcher), fetcher if self.announces_fetches else None)
 
     def take(self, batches: int) -> list[Envelope]:

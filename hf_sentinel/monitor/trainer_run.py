@@ -107,7 +107,7 @@ class TrainerRun:
         """The gradient norm and the loss of the step before."""
         self._patches = Patches()
         if adapter.is_sharded:
-            self.attempt.pack_before_sharding()
+            self.attempt.kit.pack_before_sharding()
         if resumed_from:
             self.attempt.endings.mention_changed_length(resumed_from, row_count(datasets))
         self._attach(Evaluations(self.attempt, adapter, datasets, self._begin), training is not None)

@@ -1,0 +1,68 @@
+"""What an attempt keeps on disk so that a crash can be replayed: the capsule, sound rows and the first weights."""
+
+import pickle
+from collections.abc import Mapping
+
+from hf_sentinel.contract.live import LiveModel
+from hf_sentinel.data.vocabulary import serialised
+from hf_sentinel.diagnosis.other_rows import pointers_to
+from hf_sentinel.messages import log, survived
+from hf_sentinel.monitor.config import Config
+from hf_sentinel.ranks import Ranks
+from hf_sentinel.recording import anchors, formats, trust
+from hf_sentinel.recording.formats import Batch
+from hf_sentinel.recording.recorder import Recorder
+from hf_sentinel.recording.rows import RowEncoder
+from hf_sentinel.scan.feed import Feed
+from hf_sentinel.trainers.protocol import Adapter
+
+_SPARE_BATCHES = 8
+
+
+class ReplayKit:
+    def __init__(
+        self,
+        config: Config,
+        adapter: Adapter,
+        model: LiveModel,
+        recorder: Recorder,
+        ranks: Ranks,
+        datasets: Mapping[str, object],
+        row_bytes: int,
+    ) -> None:
+        """`row_bytes` is the most that the rows of one batch may take in the record."""
+        self._config, self._adapter, self._model, self._recorder = config, adapter, model, recorder
+        self._ranks, self._datasets, self._row_bytes, self._keeps_weights = ranks, datasets, row_bytes, True
+
+    def row_encoder(self, split: str) -> RowEncoder:
+        """For one pass over a split. Every rank asks, after `Attempt.begin` has done the rest of its work."""
+        return RowEncoder(self._row_bytes)
+
+    def pack_before_sharding(self) -> None:
+        """A sharded model cannot be packed. Any other waits for the first fetch, since a callback may resize it."""
+        self._keeps_weights = False
+        with survived("a crash could not be replayed"):
+            _ = self._model.capsule
+
+    def keep(self, feeds: Mapping[str, Feed]) -> None:
+        recorder, capsule = self._recorder, self._model.capsule
+        if self._ranks.rank == 0:
+            recorder.folder.prune()
+            if capsule.obstacle:
+                log.warning("a crash cannot be replayed, as %s; rows in flight are still recorded", capsule.obstacle)
+        if capsule.obstacle or not (recorder.working and self._config.record == "batches"):
+            return
+        collators = [feed.packed_collator(self._adapter.shared()) for feed in feeds.values()]
+        recorder.write(formats.CAPSULE, trust.signed(pickle.dumps(capsule.joined(collators))))
+        if self._model.tokenizer is not None:  # So that `show` need not load the capsule.
+            recorder.write(formats.VOCABULARY, serialised(self._model.tokenizer).encode())
+        spares = [
+            (name, sample.ids, sample.encoded)
+            for name, feed in feeds.items()
+            for sample in feed.look.first.samples[:_SPARE_BATCHES]
+        ]
+        recorder.spares([Batch(-1 - at, 0, name, 0, ids, rows, None) for at, (name, ids, rows) in enumerate(spares)])
+        if pointers := pointers_to(self._datasets):
+            recorder.write(formats.DATASETS, pointers)
+        if self._keeps_weights and recorder.working:
+            anchors.save_initial(self._model.model, recorder.path)
