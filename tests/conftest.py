@@ -1,11 +1,15 @@
+import gc
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import suppress
 from unittest import mock
 
 import pytest
 from click.testing import CliRunner
+
+from tests.support import warm_python
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))  # Child processes import the test support.
@@ -21,6 +25,15 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # Parallel workers share the folder of the process that starts them.
         cache = os.environ["HF_SENTINEL_CACHE"] = tempfile.mkdtemp(prefix="hf-sentinel-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+        # What a worker imports, and when, is part of what the stacks and the GPU tests try.
+        if sys.platform == "linux" and config.option.markexpr not in ("stacks", "gpu"):
+            server = warm_python.start_server(cache)
+            config.add_cleanup(lambda: (server.kill(), server.wait()))
+    warm_python.use_for_workers()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every Trainer collects garbage, which would walk all the objects of the libraries.
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -57,6 +70,13 @@ def own_environment():
     """Older versions of TrainingArguments leave their precision in it, for every later trainer to read."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture
+def new_interpreters(monkeypatch):
+    """Probe workers start as they do for a user: as new interpreters, and as children of the process that asks."""
+    monkeypatch.setenv(warm_python.VARIABLE, "")
+    monkeypatch.setattr("hf_sentinel.probe.worker._idle", None)
 
 
 @pytest.fixture

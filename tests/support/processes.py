@@ -9,11 +9,11 @@ from pathlib import Path
 
 import cloudpickle
 
+from tests.support import warm_python
+
 ROOT = Path(__file__).parents[2]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["tests.support.faults", "hf_sentinel.integrations.callback", "transformers.models.t5.modeling_t5"]
-)
+_context.set_forkserver_preload(["tests.support.preloaded", "tests.support.faults"])
 
 
 def _run(pickled, environment):
@@ -22,6 +22,7 @@ def _run(pickled, environment):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ.clear()  # The server has the variables of whichever test started it.
     os.environ.update(environment)
+    warm_python.use_for_workers()
     cloudpickle.loads(pickled)()
 
 
