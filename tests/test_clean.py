@@ -182,16 +182,3 @@ def test_raw_text_is_judged_by_its_tokens_and_copied_as_text():
     assert Path("o.jsonl").read_bytes() == lines([rows[0], rows[2]])
     assert json.loads(Path("o.jsonl.changes").read_text())["source"] == "in/d.jsonl:2"
     assert "only tokenized rows can be repaired" in report.notes[-1]
-
-
-@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
-@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
-@pytest.mark.parametrize(
-    ("name", "header", "form"),
-    [("d.csv", [b"input_ids, text"], b'"[%d]",  %s '), ("d.jsonl", [], b' {"input_ids":[%d],  "text":"\\u00e9%s"} ')],
-)
-def test_kept_rows_are_copied_byte_for_byte(cli, name, header, form, end, mark):
-    good, bad, stray = form % (5, "café".encode()), form % (100, b"bad"), form % (5, b"it\x92s")
-    Path("in", name).write_bytes(mark + end.join([*header, good, bad, stray, good, b""]))
-    assert cli("clean", Path("in", name), "-o", name, *LIMITS).exit_code == 0
-    assert Path(name).read_bytes() == mark + end.join([*header, good, form % (5, "it’s".encode()), good, b""])

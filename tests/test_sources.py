@@ -317,8 +317,8 @@ def test_brackets_in_long_text_are_not_nesting():
 
 def test_line_limit():
     assert len(b"".join(text.blocks(Path(write("a", "a" * 1000 + "\n")), size=64, longest_line=1000))) == 1001
-    with pytest.raises(InputError, match="a line longer than the limit"):
-        list(text.blocks(Path(write("a", "a" * 1001 + "\n")), size=64, longest_line=1000))
+    with pytest.raises(InputError, match="a:101 is longer than"):
+        list(text.blocks(Path(write("a", "b\n" * 100 + "a" * 1001 + "\n")), size=64, longest_line=1000))
 
 
 def test_expansion_limit(monkeypatch):

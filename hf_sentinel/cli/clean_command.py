@@ -1,5 +1,6 @@
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from hf_sentinel.cli.common import dataset_options, emit, format_option, plan_of
 from hf_sentinel.messages import counted, listed, printable
 
 if TYPE_CHECKING:
-    from hf_sentinel.report import SplitSummary
+    from hf_sentinel.report import Report, SplitSummary
     from hf_sentinel.scan.cleaning import Changes
 
 
@@ -37,24 +38,46 @@ def command(dataset: str, output: Path, repair: bool, strict: bool, form: str, *
     report = run_preflight(plan)
     changes = plan_changes(plan, report, repair=repair, strict=strict)
     write_copy(dataset, plan.splits, changes, output)
-    outcomes = [_outcome(summary, changes[summary.name]) for summary in report.splits]
+    outcomes = [line for summary in report.splits for line in _outcome(report, summary, changes[summary.name])]
     wrote = f"wrote {output}, and the list of changes to {changes_path(output)}"
     if form == "json":
-        counts = {name: {"dropped": len(one.dropped), "repaired": len(one.repaired)} for name, one in changes.items()}
+        counts = {name: _counts(one) for name, one in changes.items()}
         cleaned = {"output": str(output), "changes": str(changes_path(output)), "splits": counts}
         click.echo(json.dumps(report.to_dict() | {"cleaned": cleaned}, indent=2))
     elif form == "html":
         report.notes += [*outcomes, wrote]
         emit(report, form)
     else:
-        for line in [*outcomes, *(f"note: {note}" for note in [*report.notes, *unchecked(report)]), wrote]:
+        for line in [
+            *outcomes,
+            *(f"note: {note}" for note in [*report.notes, *unchecked(report), *report.gaps]),
+            wrote,
+        ]:
             click.echo(printable(line))
 
 
-def _outcome(summary: "SplitSummary", changes: "Changes") -> str:
+def _counts(changes: "Changes") -> dict[str, object]:
+    lines = {"lines": changes.lines._asdict()} if changes.lines else {}
+    return {"dropped": len(changes.dropped), "repaired": len(changes.repaired), **lines}
+
+
+def _outcome(report: "Report", summary: "SplitSummary", changes: "Changes") -> Iterator[str]:
+    from hf_sentinel.report.text import location
+
     line = f"{summary.name}: kept {summary.rows - len(changes.dropped):,} of {counted(summary.rows, 'row')}"
     for action, rows in (("repaired", changes.repaired.keys()), ("dropped", changes.dropped)):
         if rows:
             rules = listed(sorted({rule for row in rows for rule in changes.reasons[row]}))
             line += f"; {action} {len(rows):,} ({rules}): {'rows' if len(rows) > 1 else 'row'} {listed(sorted(rows))}"
-    return line
+    yield line
+    for finding in report.findings:
+        if finding.split == summary.name and not changes.dropped.isdisjoint(finding.rows):
+            first = f"; the first is {location(finding, finding.examples[0])}" if finding.examples else ""
+            yield f"  {finding.rule}: {finding.message}{first}"
+    if lines := changes.lines:
+        line = f"  {counted(lines.total, 'line')}: {lines.kept:,} kept, {lines.dropped:,} dropped"
+        line += f", {lines.other:,} of header or blank copied" if lines.other else ""
+        spanning = sorted(changes.dropped & changes.spanning.keys())
+        yield (
+            line + "; " * bool(spanning) + listed(f"row {row} had {changes.spanning[row]:,} lines" for row in spanning)
+        )

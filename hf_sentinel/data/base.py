@@ -130,6 +130,10 @@ class Split:
         """The work of loading each piece, in order, for any thread or rank to do."""
         raise NotImplementedError
 
+    def guesses(self) -> list[str]:
+        """What had to be guessed to read the rows so far, each as a clause of the headline."""
+        return [guess for shard in self.shards if shard is not self for guess in shard.guesses()]
+
     def peek(self, columns: Sequence[str]) -> Piece | None:
         return next((piece for load in self.pieces(lambda: columns) if (piece := load()).size), None)
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,13 +11,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
 
-from hf_sentinel.data.base import Piece, Record, Split, Wanted, is_usual_column, normalised
+from hf_sentinel.data.base import Piece, Record, Wanted, is_usual_column, normalised
 from hf_sentinel.data.cells import Shortened, parse_cell
 from hf_sentinel.data.chat.formats import TEXT_COLUMNS
 from hf_sentinel.data.columns import ALIGNED_COLUMNS, KNOWN_COLUMNS, holds_tokens
-from hf_sentinel.data.text import MAX_LINE_BYTES, blocks, decoded
+from hf_sentinel.data.csv_lines import Layout, Line, LineReader
+from hf_sentinel.data.text import MAX_LINE_BYTES, blocks
+from hf_sentinel.data.text_file import LinesSplit, Span
 from hf_sentinel.messages import InputError
 
 _PIECE_CHARACTERS = 1 << 20
@@ -27,21 +29,12 @@ _NULL_TEXTS = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "
 _BARE_LIST = re.compile(r"-?\d+(?:(?:\s+-?\d+)+|(?:,\s*-?\d+){2,})")  # "1,5" is a number in much of the world.
 
 
-class Line(NamedTuple):
-    number: int
-    fields: list[str]
-    text: str
-    """As it stands in the file, with its line ending."""
-
-
-class DelimitedSplit(Split):
-    text_only = True
-
+class DelimitedSplit(LinesSplit):
     def __init__(self, path: Path) -> None:
-        self.files = [path]
+        super().__init__(path)
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
         order = "\t,;|" if ".tsv" in path.suffixes else ",;\t|"
-        guesses = [(*_find_header(head := self._head(delimiter)), delimiter, head) for delimiter in order]
+        guesses = [(*_find_header(head := _head(self._lines(delimiter))), delimiter, head) for delimiter in order]
         _, index, self.delimiter, head = max(guesses, key=lambda guess: guess[0])
         if not any(_filled(line) for line in head):
             next(self._lines(self.delimiter), None)  # Raises what kept the head from being read.
@@ -50,14 +43,9 @@ class DelimitedSplit(Split):
         self.columns = [name.strip() for name in self.header.fields]
         if twice := [name for name, count in Counter(self.columns).items() if name and count > 1]:
             raise InputError(f"{path}:{self.header.number} names the column {twice[0]!r} twice. Rename one.")
-        self._parsers = {name: parser for name in self.columns if (parser := self._parser(name, head[index + 1 :]))}
-
-    def _head(self, delimiter: str) -> list[Line]:
-        head: list[Line] = []
-        with suppress(csv.Error, _UnclosedQuote):
-            for line in islice(self._lines(delimiter), _HEAD_ROWS):
-                head.append(line)
-        return head
+        self._parsers: dict[str, Callable[[str], object]] = {}  # Reading the first rows asks for them.
+        first = _head(self.rows())
+        self._parsers = {name: parser for name in self.columns if (parser := self._parser(name, first))}
 
     def _parser(self, name: str, head: list[Line]) -> Callable[[str], object] | None:
         """None for a column of text, which is kept as it is."""
@@ -74,44 +62,50 @@ class DelimitedSplit(Split):
             return parse
         return None if 2 * sum(_is_text(cell, parse) for cell in cells) >= len(cells) else parse
 
-    def _lines(self, delimiter: str) -> Iterator[Line]:
-        path, exhausted = self.files[0], False
-        taken: list[str] = []
+    def _is_whole_row(self, fields: Sequence[str]) -> bool:
+        if len(fields) != len(self.columns):
+            return False
+        cells = [(name, cell) for name, cell in zip(self.columns, fields) if name]
+        return all(
+            cell.strip() and not (name in self._parsers and _is_text(cell.strip('"'), self._parsers[name]))
+            for name, cell in cells
+        )
 
-        def physical() -> Iterator[str]:
-            nonlocal exhausted
-            for block in blocks(path, size=1 << 18):
-                for line in io.StringIO(decoded(block), newline=""):
-                    taken.append(line)
-                    yield line.replace("\x1a", "")
-            exhausted = True
-
-        reader = csv.reader(physical(), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-        number = 1
+    def _lines(self, delimiter: str, layout: Layout | None = None) -> Iterator[Line]:
+        path = self.files[0]
         # Bare delimiters between rows are a row of nulls, as pandas writes and reads it. Spreadsheets pad the end.
         unfilled: list[Line] = []
-        for fields in reader:
-            if exhausted:
-                raise _UnclosedQuote(
-                    f"{path} is truncated, or has an unclosed quote: the row at line {number} never ends"
-                )
-            line = Line(number, fields, "".join(taken))
-            taken.clear()
-            if any(map(str.strip, fields)):
+        for line in LineReader(path, self.decoded, delimiter, layout):
+            if any(map(str.strip, line.fields)):
                 yield from unfilled
                 yield line
                 unfilled = []
-            elif len(fields) > 1 or '"' in line.text:
+            elif len(line.fields) > 1 or b'"' in line.stored:
                 unfilled.append(line)
                 if len(unfilled) > _MOST_PADDING:
-                    raise InputError(f"{path}:{number} follows over {_MOST_PADDING:,} empty rows. Delete them.")
-            number = reader.line_num + 1
+                    raise InputError(f"{path}:{line.number} follows over {_MOST_PADDING:,} empty rows. Delete them.")
 
     def rows(self) -> Iterator[Line]:
+        lines = self._lines(self.delimiter, Layout(len(self.columns), self._is_whole_row))
         try:
-            yield from (line for line in self._lines(self.delimiter) if line.number > self.header.number)
+            yield from (line for line in lines if line.number > self.header.number)
         except csv.Error as error:
             raise InputError(f"{self.files[0]} cannot be read as CSV: {error}") from None
+
+    def stored_rows(self) -> Iterator[tuple[Span, bytes]]:
+        return ((line.span, line.stored) for line in self.rows())
+
+    def line_count(self) -> int:
+        return sum(len(block.splitlines()) for block in blocks(self.files[0]))
+
+    def rewritten(self, row: bytes, values: Record) -> bytes:
+        codec, spaces = self.decoded.codec(row), self.delimiter != "\t"
+        text = io.StringIO(row.decode(codec, "surrogatepass"), newline="")
+        cells = next(csv.reader(text, delimiter=self.delimiter, skipinitialspace=spaces))
+        for name, value in values.items():
+            cells[self.columns.index(name)] = _list_like(cells[self.columns.index(name)], value)
+        csv.writer(written := io.StringIO(), delimiter=self.delimiter).writerow(cells)
+        return written.getvalue().removesuffix("\r\n").encode(codec, "surrogatepass")
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
         lines, size = [], 0
@@ -151,9 +145,13 @@ class DelimitedSplit(Split):
         return replace(piece, record=whole, source=lambda index: f"{self.files[0]}:{lines[index].number}")
 
     def _check_fields(self, line: Line) -> None:
+        if line.stray_quote:
+            raise ValueError(
+                "a quote opens and is not closed, so pandas and `datasets` take the next rows for its text"
+            )
         expected = max(index for index, name in enumerate(self.columns) if name) + 1
         open_list = line.fields[-1].startswith("[") and "]" not in line.fields[-1]
-        if not line.text.endswith(("\n", "\r")) and (
+        if not line.stored.endswith((b"\n", b"\r")) and (
             len(line.fields) < expected or (open_list and self.columns[-1] in self._parsers)
         ):
             raise InputError("the file is truncated: it ends in the middle of this row. Save or copy it again.")
@@ -161,12 +159,25 @@ class DelimitedSplit(Split):
             raise ValueError(f"{len(line.fields)} fields where the header has {expected}")
         if line.fields == self.header.fields:
             raise ValueError("the header again")
-        if "\0" in line.text:
+        if b"\0" in line.stored:
             raise ValueError("a NUL character, at which pandas and `datasets` cut the cell short")
 
 
-class _UnclosedQuote(InputError):
-    pass
+def _head(lines: Iterator[Line]) -> list[Line]:
+    """As many as can be read. The scan names whatever stops this."""
+    head: list[Line] = []
+    with suppress(csv.Error, InputError):
+        for line in islice(lines, _HEAD_ROWS):
+            head.append(line)
+    return head
+
+
+def _list_like(cell: str, values: list[int]) -> str:
+    """Written as the cell was, since whatever reads the file expects one style."""
+    if cell.lstrip().startswith(("[", "(")):
+        return json.dumps(values)
+    separator = re.search(r"[,;|] ?", cell)
+    return (separator[0] if separator else " ").join(map(str, values))
 
 
 def _filled(line: Line) -> int:

@@ -2,23 +2,26 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_sentinel.data.base import Piece, Split, Wanted, is_usual_column, normalised
+from hf_sentinel.data.base import Piece, Record, Split, Wanted, is_usual_column, normalised
 from hf_sentinel.data.chat.formats import shape_of
 from hf_sentinel.data.columns import holds_tokens
 from hf_sentinel.data.json_lines import JsonLinesSplit, not_an_object, numbered_lines, parse_row
-from hf_sentinel.data.text import MAX_NESTING, blocks, check_nesting, decoded
+from hf_sentinel.data.text import MAX_LINE_BYTES, MAX_NESTING, blocks, check_nesting, too_long
+from hf_sentinel.data.text_file import Edit, TextFileSplit, json_bytes
 from hf_sentinel.messages import InputError, listed
 
 MAX_DOCUMENT_BYTES = 1 << 30
 _ROWS_PER_PIECE = 512
-_BETWEEN_VALUES = re.compile(r"[\s,\x1a]*")
+_BETWEEN_VALUES = re.compile(r"[\s,\x1a\ufeff]*")
+Rows = Mapping[int, Any]
+"""Rows by their numbers."""
 
 
 def open_json(path: Path) -> Split:
@@ -43,7 +46,7 @@ def open_json(path: Path) -> Split:
 
 def _is_row(line: bytes) -> bool:
     with suppress(InputError):  # Too deep: the reader says so, with the line's number.
-        return isinstance(parse_row(line, ""), dict)
+        return isinstance(parse_row(line.decode(errors="replace"), ""), dict)
     return False
 
 
@@ -55,17 +58,17 @@ class Place(NamedTuple):
     end: int
 
 
-class JsonDocumentSplit(Split):
-    text_only = True
-
+class JsonDocumentSplit(TextFileSplit):
     def __init__(self, path: Path) -> None:
-        self.files = [path]
+        super().__init__(path)
         text = self.text()
         self.rows, self.places = self._values(text)
-        self.by_column = False
-        """It is one object, with a list for each column."""
+        self._laid_out: Callable[[Rows], object] = lambda rows: list(rows.values())
+        """Makes the document again from some of its rows, where those have no places."""
         if len(self.rows) == 1 and isinstance(self.rows[0], dict) and not text.lstrip().startswith("["):
             self._unwrap(self.rows[0], text)
+        if large := next((place for place in self.places if place.end - place.start > MAX_LINE_BYTES), None):
+            raise too_long(f"{path}:{large.line}")
         self.length = len(self.rows)
         self.columns = list({name: None for row in self.rows[:1000] if isinstance(row, dict) for name in row})
         if self.rows and not self.columns:
@@ -74,7 +77,7 @@ class JsonDocumentSplit(Split):
     def text(self) -> str:
         path, parts, size = self.files[0], [], 0
         for block in blocks(path, longest_line=MAX_DOCUMENT_BYTES):
-            parts.append(decoded(block))
+            parts.append(self.decoded(block))
             if (size := size + len(block)) > MAX_DOCUMENT_BYTES:
                 raise InputError(
                     f"{path} is over {MAX_DOCUMENT_BYTES >> 30} GB, the limit for JSON. Save it as JSON Lines."
@@ -126,6 +129,7 @@ class JsonDocumentSplit(Split):
             )
         if tables:
             self.rows, self.places = document[tables[0]], []
+            self._laid_out = lambda rows: document | {tables[0]: list(rows.values())}
             keys = "|".join(re.escape(json.dumps(tables[0], ensure_ascii=escaped)) for escaped in (True, False))
             for found in re.finditer(rf"(?:{keys})\s*:\s*(?=\[\s*\{{)", text):  # An inner key may have the same name.
                 rows, places = self._values(text, found.end())
@@ -137,14 +141,14 @@ class JsonDocumentSplit(Split):
                 dict(zip(map(str, document["columns"]), row)) if isinstance(row, list) else row
                 for row in document["data"]
             ]
-            self.places = []
+            self.places, self._laid_out = [], partial(_as_split_table, document)
         elif values and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
             by_column = all(key.isdigit() for key in values[0]) or any(map(is_usual_column, document))
             self.rows = [{name: document[name][key] for name in document} for key in values[0]] if by_column else values
-            self.places = []
+            self.places, self._laid_out = [], partial(_by_column if by_column else _by_key, document)
         elif _are_columns(values):
             self.rows = [dict(zip(document, row)) for row in zip(*values)]
-            self.places, self.by_column = [], True
+            self.places, self._laid_out = [], partial(_by_column, document)
         elif any(holds_tokens(normalised(key)) and _are_columns([value]) for key, value in document.items()):
             sizes = {
                 key: len(value) for key, value in document.items() if is_usual_column(key) and isinstance(value, list)
@@ -163,6 +167,65 @@ class JsonDocumentSplit(Split):
         items = self.rows[start : start + _ROWS_PER_PIECE]
         rows = [item if isinstance(item, dict) else not_an_object(item) for item in items]
         return Piece.of_records(rows, depths, known=self.columns, source=source)
+
+    def edits(self, dropped: Collection[int], repaired: Mapping[int, Record]) -> Iterator[Edit]:
+        if not (dropped or repaired):
+            return
+        codec, places = self.decoded.code_page or "utf-8", self.places
+        rows = {at: row | repaired[at] if at in repaired else row for at, row in enumerate(self.rows)}
+        if not places:
+            kept = {index: row for index, row in rows.items() if index not in dropped}
+            size = sum(map(len, blocks(self.files[0], longest_line=MAX_DOCUMENT_BYTES)))
+            yield Edit(0, size, json_bytes(self._laid_out(kept), codec))
+            return
+        # A dropped row goes with the comma before it, or with the one after it while no row has been kept.
+        first_kept = next((index for index in rows if index not in dropped), len(places) - 1)
+        edits = []
+        for index in sorted({*dropped, *repaired}):
+            _, start, end = places[index]
+            if index not in dropped:
+                edits.append((start, end, json_bytes(rows[index], codec)))
+            elif index > first_kept:
+                edits.append((places[index - 1].end, end, b""))
+            else:
+                edits.append((start, places[index + 1].start if index < first_kept else end, b""))
+        offsets = self._in_bytes(at for start, end, _ in edits for at in (start, end))
+        yield from (Edit(next(offsets), next(offsets), replacement) for *_, replacement in edits)
+
+    def _in_bytes(self, positions: Iterable[int]) -> Iterator[int]:
+        """From places in the text, in rising order, to places in the content."""
+        stored = blocks(self.files[0], longest_line=MAX_DOCUMENT_BYTES)
+        lines = (line for block in stored for line in block.splitlines(keepends=True))
+        text, codec, text_start, passed, size = "", "utf-8", 0, 0, 0
+        for position in positions:
+            while position > text_start + len(text):
+                size += len(text[passed:].encode(codec, "surrogatepass"))
+                line, text_start, passed = next(lines), text_start + len(text), 0
+                text, codec = self.decoded(line), self.decoded.codec(line)
+            size += len(text[passed : position - text_start].encode(codec, "surrogatepass"))
+            passed = position - text_start
+            yield size
+
+
+def _by_column(document: Record, rows: Rows) -> object:
+    """A list for each column, or an object that has the rows' keys."""
+    first = next(iter(document.values()))
+    if isinstance(first, list):
+        return {name: [row[name] for row in rows.values()] for name in document}
+    keys = list(first)
+    return {name: {keys[index]: row[name] for index, row in rows.items()} for name in document}
+
+
+def _by_key(document: Record, rows: Rows) -> object:
+    return {key: rows[index] for index, key in enumerate(document) if index in rows}
+
+
+def _as_split_table(document: Record, rows: Rows) -> object:
+    """As pandas writes it with `orient="split"`."""
+    table = {**document, "data": [list(row.values()) if isinstance(row, dict) else row for row in rows.values()]}
+    if isinstance(document.get("index"), list):
+        table["index"] = [key for index, key in enumerate(document["index"]) if index in rows]
+    return table
 
 
 def _are_ids(value: object) -> bool:

@@ -1,5 +1,6 @@
 """JSON Lines. Arrow parses each block; only a block that it refuses is read line by line."""
 
+import io
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,21 +14,21 @@ import pyarrow as pa
 import pyarrow.json
 
 from hf_sentinel.data.arrow import piece_of
-from hf_sentinel.data.base import Piece, Record, Split, Wanted, is_model_input
+from hf_sentinel.data.base import Piece, Record, Wanted, is_model_input
 from hf_sentinel.data.ragged import Ragged
-from hf_sentinel.data.text import blocks, check_nesting, decoded
+from hf_sentinel.data.text import blocks, check_nesting
+from hf_sentinel.data.text_file import LinesSplit, Span, json_bytes
 from hf_sentinel.messages import InputError
 
 _HEAD_BYTES = 1 << 17
-_BLANK = b" \t\r\x1a\xef\xbb\xbf"
+_BLANK = b" \t\r\n\x1a\xef\xbb\xbf"
 
 
-def parse_row(line: bytes, where: str) -> Record | str:
+def parse_row(text: str, where: str) -> Record | str:
     """The row, or why it is none."""
-    text = decoded(line)
     check_nesting(text, where)
     try:
-        row = json.loads(text)
+        row = json.loads(text := text.removeprefix("\ufeff"))  # Files that were joined keep their marks.
     except (ValueError, RecursionError) as error:
         if not isinstance(error, json.JSONDecodeError):
             return "a number is too long, or a value too deeply nested, to be read"
@@ -50,11 +51,9 @@ def numbered_lines(block: bytes, first: int) -> list[tuple[int, bytes]]:
     return [(first + offset, line) for offset, line in enumerate(block.split(b"\n")) if line.strip(_BLANK)]
 
 
-class JsonLinesSplit(Split):
-    text_only = True
-
+class JsonLinesSplit(LinesSplit):
     def __init__(self, path: Path) -> None:
-        self.files = [path]
+        super().__init__(path)
         self._head = self._read_head(path)
         self.columns = list({name: None for row in self._head for name in row})
         self._sample = cache(lambda name: Ragged.from_rows([row.get(name) for row in self._head]))
@@ -66,7 +65,7 @@ class JsonLinesSplit(Split):
         first, problem = 1, ""
         for index, block in enumerate(blocks(path, size=_HEAD_BYTES)):
             for number, line in numbered_lines(block, first):
-                if isinstance(row := parse_row(line, f"{path}:{number}"), str):
+                if isinstance(row := self._row(number, line), str):
                     problem = problem or f"line {number} is {row}"
                 else:
                     rows.append(row)
@@ -78,6 +77,23 @@ class JsonLinesSplit(Split):
         if not rows:
             raise InputError(f"{path} holds no JSON rows: {problem}" if problem else f"{path} is empty")
         return rows
+
+    def _row(self, number: int, line: bytes) -> Record | str:
+        return parse_row(self.decoded(line), f"{self.files[0]}:{number}")
+
+    def stored_rows(self) -> Iterator[tuple[Span, bytes]]:
+        start = 0
+        for block in blocks(self.files[0]):
+            for line in io.BytesIO(block):
+                if line.strip(_BLANK):
+                    yield Span(start, start + len(line)), line
+                start += len(line)
+
+    def line_count(self) -> int:
+        return sum(block.count(b"\n") + (not block.endswith(b"\n")) for block in blocks(self.files[0]))
+
+    def rewritten(self, row: bytes, values: Record) -> bytes:
+        return json_bytes({**json.loads(self.decoded(row).removeprefix("\ufeff")), **values}, self.decoded.codec(row))
 
     def peek(self, columns: Sequence[str]) -> Piece:
         return Piece(len(self._head), {name: self._sample(name) for name in columns}, self._head.__getitem__)
@@ -94,8 +110,8 @@ class JsonLinesSplit(Split):
         lines = cache(partial(numbered_lines, block, first))
 
         def record(index: int) -> Record:
-            row = parse_row(lines()[index][1], f"{path}:{lines()[index][0]}")
-            return {"line": decoded(lines()[index][1][:300])} if isinstance(row, str) else row
+            row = self._row(*lines()[index])
+            return {"line": self.decoded(lines()[index][1])[:300]} if isinstance(row, str) else row
 
         piece = self._by_arrow(block, ends, columns, record) or self._by_line(block, lines(), columns)
         # Arrow has not checked that the strings in its batches are UTF-8.
@@ -125,7 +141,7 @@ class JsonLinesSplit(Split):
 
     def _by_line(self, block: bytes, lines: list[tuple[int, bytes]], columns: Sequence[str]) -> Piece:
         path = self.files[0]
-        rows = [parse_row(line, f"{path}:{number}") for number, line in lines]
+        rows = [self._row(number, line) for number, line in lines]
         if rows and isinstance(rows[-1], str):
             _check_whole(block, lines[-1][0], path)
         depths = {name: self._sample(name).depth if self._sample(name).values.size else None for name in columns}

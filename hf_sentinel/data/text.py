@@ -1,24 +1,28 @@
-"""Text files as people save them, turned into blocks of whole UTF-8 lines."""
+"""Text files as people save them, turned into blocks of whole lines, and back into the same bytes."""
 
 import codecs
 import io
 import json
-import math
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from hf_sentinel.messages import InputError, first_line
 
-MAX_LINE_BYTES = 64 << 20
+MAX_LINE_BYTES = 16 << 20
 MAX_NESTING = 32
 MAX_EXPANSION = 500
 """A compressed file may grow this many times, once it is past `FREE_EXPANSION_BYTES`."""
 FREE_EXPANSION_BYTES = 128 << 20
 BLOCK_BYTES = 2 << 20
 COMPRESSED_SUFFIXES = {".gz": b"\x1f\x8b", ".bz2": b"BZh", ".xz": b"\xfd7zXZ", ".zst": b"\x28\xb5\x2f\xfd"}
+_CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5"]
+"""Those in which Windows saves text. The first wins wherever it reads about as well as any."""
+_FEWEST_TELLING_BYTES = 8
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 # The closing quote is optional, or a string that is cut short would be tried again from each quote inside it.
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 
@@ -37,12 +41,11 @@ def blocks(path: Path, *, size: int = BLOCK_BYTES, longest_line: int = MAX_LINE_
     """Each block ends with a newline, except the last of a file that has none."""
     pending: list[bytes] = []
     carried = 0
-    for block in _as_utf8(path, size):
+    for index, block in enumerate(_with_newlines(path, size)):
         end = block.rfind(b"\n") + 1
         if carried + (block.find(b"\n") if end else len(block)) > longest_line:
-            raise InputError(
-                f"{path} has a line longer than the limit of {longest_line >> 20} MB. Put one row on each line."
-            )
+            number = 1 + sum(earlier.count(b"\n") for earlier in islice(_with_newlines(path, size), index))
+            raise too_long(f"{path}:{number}", longest_line)
         if end:
             yield b"".join([*pending, memoryview(block)[:end]])
             pending, carried = [], 0
@@ -52,37 +55,96 @@ def blocks(path: Path, *, size: int = BLOCK_BYTES, longest_line: int = MAX_LINE_
         yield b"".join(pending)
 
 
-def decoded(content: bytes) -> str:
-    """Each line on its own, so that a stray byte affects no other."""
-    return content.decode() if content.isascii() else "".join(map(_decoded_line, content.splitlines(keepends=True)))
+def too_long(where: str, limit: int = MAX_LINE_BYTES) -> InputError:
+    return InputError(f"{where} is longer than {limit >> 20:,} MB, the limit for one row. Split or remove that row.")
 
 
-def _decoded_line(line: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    # A sample of one byte leaves nothing to weigh, so the first encoding that fits the whole line is taken.
-    encodings = ["utf_8", "cp1252", "latin_1"]
-    return str(from_bytes(line, 1, 1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False).best())
-
-
-def byte_order_mark(path: Path) -> bytes:
-    """The mark that a UTF-8 file starts with, if any."""
-    return codecs.BOM_UTF8 if next(_decompressed(path, 3), b"") == codecs.BOM_UTF8 else b""
-
-
-def _as_utf8(path: Path, size: int) -> Iterator[bytes]:
-    stream = _decompressed(path, size)
+def _with_newlines(path: Path, size: int) -> Iterator[bytes]:
+    """A file whose lines end in a bare carriage return gets a newline for each, which moves no byte."""
+    stream = content(path, size)
     start = next(stream, b"")
-    stream = chain([start], stream)
-    if not (encoding := json.detect_encoding(start)).startswith("utf-8"):
-        stream = map(str.encode, codecs.iterdecode(stream, encoding, "replace"))
-    start = next(stream, b"").removeprefix(codecs.BOM_UTF8)
     head = start[: 1 << 16]
     if head.count(b"\0", 0, 64) > 1 or head.startswith(b"PK\3\4"):
         raise InputError(f"{path} is not a text file. If it is a spreadsheet or an archive, export or unpack it.")
     old_mac = head.count(b"\r") > 2 * head.count(b"\n") and b"\r\n" not in head
     for block in chain([start], stream):
         yield block.replace(b"\r", b"\n") if old_mac else block
+
+
+class Form(NamedTuple):
+    """How a file stores its content."""
+
+    mark: bytes
+    """Its byte-order mark, if it has one."""
+    wide: str | None
+    """Its codec, if that is a kind of UTF-16 or UTF-32."""
+
+    @classmethod
+    def of(cls, path: Path) -> "Form":
+        start = next(_decompressed(path, 4), b"")
+        codec = json.detect_encoding(start).removesuffix("-sig")
+        if codec in ("utf-16", "utf-32"):
+            codec += "-le" if start.startswith(codecs.BOM_UTF16_LE) else "-be"
+        mark = "\ufeff".encode(codec)
+        return cls(mark if start.startswith(mark) else b"", None if codec == "utf-8" else codec)
+
+    def stored(self, parts: Iterable[bytes]) -> Iterator[bytes]:
+        """The reverse of `content`."""
+        yield self.mark
+        yield from _recoded(parts, "utf-8", self.wide) if self.wide else parts
+
+
+def content(path: Path, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    """The file's bytes, decompressed and without their mark, and with UTF-16 or UTF-32 turned into UTF-8."""
+    form, stream = Form.of(path), _decompressed(path, size)
+    parts = chain([next(stream, b"").removeprefix(form.mark)], stream)
+    try:
+        yield from _recoded(parts, form.wide, "utf-8") if form.wide else parts
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is truncated, or is not a text file ({form.wide}: {error.reason}).") from None
+
+
+def _recoded(parts: Iterable[bytes], source: str, target: str) -> Iterator[bytes]:
+    return (text.encode(target, "surrogatepass") for text in codecs.iterdecode(parts, source, "surrogatepass"))
+
+
+class Decoder:
+    """Turns a file's content into text. Each line is decoded on its own, so that a stray byte affects no other."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.code_page: str | None = None
+        """The guess for the lines that are not UTF-8, once such a line has been met."""
+
+    def __call__(self, lines: bytes) -> str:
+        with suppress(UnicodeDecodeError):
+            return lines.decode(errors="surrogatepass")
+        return "".join(line.decode(self.codec(line), "surrogatepass") for line in lines.splitlines(keepends=True))
+
+    def codec(self, line: bytes) -> str:
+        if _fits(line, "utf-8"):
+            return "utf-8"
+        self.code_page = self.code_page or self._guess()
+        return self.code_page if _fits(line, self.code_page) else "latin-1"
+
+    def _guess(self) -> str:
+        from charset_normalizer import from_bytes
+
+        parts = (part for part in content(self._path) if not part.isascii())
+        lines = (line[:4096] for part in parts for line in part.splitlines(keepends=True) if not _fits(line, "utf-8"))
+        sample = b"".join(islice(lines, 200))
+        matches = from_bytes(sample, cp_isolation=_CODE_PAGES, preemptive_behaviour=False)
+        tidiest = (match for match in matches if match.chaos < matches[0].chaos + 0.05)
+        plausible = [name for match in tidiest for name in match.could_be_from_charset]
+        telling = plausible and sum(byte > 127 for byte in sample) >= _FEWEST_TELLING_BYTES
+        return plausible[0] if telling and _CODE_PAGES[0] not in plausible else _CODE_PAGES[0]
+
+
+def _fits(line: bytes, codec: str) -> bool:
+    with suppress(UnicodeDecodeError):
+        line.decode(codec, "surrogatepass")
+        return True
+    return False
 
 
 def _decompressed(path: Path, size: int) -> Iterator[bytes]:
@@ -119,6 +181,10 @@ def check_nesting(text: str, where: str) -> None:
         return
     import numpy as np
 
-    marks = np.frombuffer(_STRING.sub("", text[: 1 << 20]).encode(errors="replace"), np.uint8) | 32  # [ becomes {
-    if np.cumsum((marks == ord("{")).astype(np.int32) - (marks == ord("}"))).max(initial=0) > MAX_NESTING:
+    brackets = _STRING.sub("", text).encode(errors="replace").translate(None, _NOT_BRACKETS)
+    marks = np.frombuffer(brackets, np.uint8) | 32  # [ becomes {
+    if (
+        np.cumsum((marks == ord("{")).astype(np.int8) - (marks == ord("}")), dtype=np.int32).max(initial=0)
+        > MAX_NESTING
+    ):
         raise InputError(f"{where} is nested more than {MAX_NESTING} levels deep, the limit")

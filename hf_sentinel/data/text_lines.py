@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
-from hf_sentinel.data.base import Piece, Split, Wanted
-from hf_sentinel.data.text import blocks, decoded
+from hf_sentinel.data.base import Piece, Wanted
+from hf_sentinel.data.text import blocks
+from hf_sentinel.data.text_file import LinesSplit, Span
 
 
-class TextLinesSplit(Split):
-    text_only = True
+class TextLinesSplit(LinesSplit):
     columns = ("text",)
 
-    def __init__(self, path: Path) -> None:
-        self.files = [path]
+    def stored_rows(self) -> Iterator[tuple[Span, bytes]]:
+        start = 0
+        for block in blocks(self.files[0]):
+            for line in block.splitlines(keepends=True):
+                yield Span(start, start := start + len(line)), line
+
+    def line_count(self) -> int:
+        return sum(len(block.splitlines()) for block in blocks(self.files[0]))
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
         first = 1
@@ -23,5 +28,5 @@ class TextLinesSplit(Split):
             first += len(lines)
 
     def _load(self, lines: list[bytes], first: int, columns: Sequence[str]) -> Piece:
-        rows = [{"text": decoded(line)} for line in lines]
+        rows = [{"text": self.decoded(line)} for line in lines]
         return Piece.of_records(rows, dict.fromkeys(columns), source=lambda index: f"{self.files[0]}:{first + index}")

@@ -2,16 +2,28 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from hf_sentinel.data.base import Joined, Split
+from hf_sentinel.data.text_file import LinesSplit
 from hf_sentinel.messages import InputError
 from hf_sentinel.report import Report
 from hf_sentinel.rules import rule_named
 from hf_sentinel.scan.checker import Checker
 from hf_sentinel.scan.plan import ScanPlan
 from hf_sentinel.scan.roles import Roles, rows_chunk
+
+
+class LineCount(NamedTuple):
+    """What became of the lines of some files."""
+
+    total: int
+    kept: int
+    dropped: int
+    other: int
+    """Those that hold no row, such as headers and blank lines. They are copied too."""
 
 
 @dataclass
@@ -23,6 +35,12 @@ class Changes:
     repaired: dict[int, dict[str, list[int]]] = field(default_factory=dict)
     """The new value of each column that changes."""
     sources: dict[int, str | None] = field(default_factory=dict)
+    shards: list[range] = field(default_factory=list)
+    """The rows of each of the split's shards."""
+    lines: LineCount | None = None
+    """For files in which each row takes up whole lines."""
+    spanning: dict[int, int] = field(default_factory=dict)
+    """The number of lines of each changed row that has several."""
 
 
 def plan_changes(plan: ScanPlan, report: Report, *, repair: bool, strict: bool) -> dict[str, Changes]:
@@ -58,7 +76,29 @@ def _plan_split(plan: ScanPlan, report: Report, name: str, repair: bool, strict:
         worst = max((one for one in findings if one.severity == "error" or strict), key=lambda one: one.count)
         hint = "Try --repair, or" if not repair and tokenized and rule_named(worst.rule).repairs else "Fix"
         raise InputError(f'every row of "{name}" would be dropped: {worst.message}. {hint}: {worst.fix}')
+    _account(split, changes)
     return changes
+
+
+def _account(split: Split, changes: Changes) -> None:
+    """Note which rows each shard holds, and what becomes of every line."""
+    row = total = kept = dropped = 0
+    for shard in split.shards:
+        first = row
+        if isinstance(shard, LinesSplit):
+            total += shard.line_count()
+            for span, _ in shard.stored_rows():
+                if row in changes.dropped:
+                    dropped += span.lines
+                else:
+                    kept += span.lines
+                if span.lines > 1 and row in changes.reasons:
+                    changes.spanning[row] = span.lines
+                row += 1
+        else:
+            row += shard.length or 0
+        changes.shards.append(range(first, row))
+    changes.lines = LineCount(total, kept, dropped, total - kept - dropped) if total else None
 
 
 def _revisit(split: Split, roles: Roles, checker: Checker, changes: Changes, mendable: set[int]) -> None:

@@ -1,31 +1,24 @@
 """Writing a dataset again, in its own format, with some rows dropped or changed."""
 
-import csv
-import io
 import json
+import math
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, islice
 from pathlib import Path
-from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hf_sentinel.data.arrow import TableSplit
 from hf_sentinel.data.base import Split
-from hf_sentinel.data.delimited import DelimitedSplit
-from hf_sentinel.data.json_document import JsonDocumentSplit
-from hf_sentinel.data.json_lines import JsonLinesSplit, numbered_lines, parse_row
 from hf_sentinel.data.paths import SHARD, format_of
-from hf_sentinel.data.text import blocks, byte_order_mark, compressed, decoded
+from hf_sentinel.data.text import Form, compressed, content
+from hf_sentinel.data.text_file import Edit, TextFileSplit
 from hf_sentinel.messages import InputError
 from hf_sentinel.scan.cleaning import Changes
-
-T = TypeVar("T")
 
 
 def changes_path(output: Path) -> Path:
@@ -57,7 +50,7 @@ def write_copy(source: str, splits: Mapping[str, Split], changes: Mapping[str, C
             _save_to_disk(splits, changes, target)
         elif os.path.isfile(source):
             [(name, split)] = splits.items()
-            _write_file(split.shards[0], changes[name], count(), target)
+            _write_file(split.shards[0], changes[name], changes[name].shards[0], target)
         else:
             root = source if os.path.isdir(source) else os.path.commonpath([path.parent for path in files])
             _write_folder(Path(root).absolute(), os.path.isdir(source), splits, changes, target)
@@ -72,7 +65,8 @@ def _entries(changes: Mapping[str, Changes]) -> Iterator[dict[str, object]]:
     for name, change in changes.items():
         for row in sorted(change.dropped | change.repaired.keys()):
             action, source = "dropped" if row in change.dropped else "repaired", change.sources.get(row)
-            yield {"split": name, "row": row, "action": action, "rules": change.reasons[row], "source": source}
+            entry = {"split": name, "row": row, "action": action, "rules": change.reasons[row], "source": source}
+            yield entry | ({"lines": change.spanning[row]} if row in change.spanning else {})
 
 
 def _write_folder(
@@ -85,16 +79,13 @@ def _write_folder(
     if several:
         (target / "dataset_dict.json").write_text(json.dumps({"splits": list(splits)}))
     for name, split in splits.items():
-        numbers, start = count(), 0
         kept: list[Path] = []
         emptied: list[Path] = []
-        for shard in split.shards if split.files else ():
+        for shard, rows in zip(split.shards if split.files else (), changes[name].shards):
             path = target / shard.files[0].absolute().relative_to(root)
             path.parent.mkdir(parents=True, exist_ok=True)
-            _write_file(shard, changes[name], numbers, path)
-            end = next(numbers)
-            (emptied if changes[name].dropped.issuperset(range(start, end)) else kept).append(path)
-            numbers, start = count(end), end
+            _write_file(shard, changes[name], rows, path)
+            (emptied if changes[name].dropped.issuperset(rows) else kept).append(path)
         if saved:
             _copy_state(*((root / name, target / name) if several else (root, target)))
         elif kept and emptied:
@@ -161,18 +152,22 @@ def _save_to_disk(splits: Mapping[str, Split], changes: Mapping[str, Changes], t
     copies.save_to_disk(str(target))
 
 
-def _write_file(shard: Split, changes: Changes, numbers: Iterator[int], path: Path) -> None:
+def _write_file(shard: Split, changes: Changes, rows: range, path: Path) -> None:
+    """`rows` are the numbers that the shard's rows have in their split."""
+    numbers = iter(rows)
     if isinstance(shard, TableSplit):
         with shard.files[0].open("rb") as file:
             new_writer = pa.ipc.new_file if file.read(6) == b"ARROW1" else pa.ipc.new_stream
         with new_writer(str(path), shard.table.schema) as writer:
             for batch in _changed(shard.table.to_batches(), changes, numbers):
                 writer.write_batch(batch)
-    elif shard.text_only:
+    elif isinstance(shard, TextFileSplit):
+        dropped = {row - rows.start for row in changes.dropped if row in rows}
+        repaired = {row - rows.start: values for row, values in changes.repaired.items() if row in rows}
+        parts = _edited(content(shard.files[0]), shard.edits(dropped, repaired))
         with path.open("wb") as raw, compressed(raw, path.suffix.lower(), "wb") as file:
-            file.write(byte_order_mark(shard.files[0]))
-            for content in _text(shard, changes, numbers):
-                file.write(content.encode(errors="backslashreplace"))  # Half a surrogate pair stays escaped.
+            for part in Form.of(shard.files[0]).stored(parts):
+                file.write(part)
     else:
         stored = pq.ParquetFile(shard.files[0])
         groups = stored.metadata.num_row_groups
@@ -185,56 +180,21 @@ def _write_file(shard: Split, changes: Changes, numbers: Iterator[int], path: Pa
                 writer.write_batch(batch)
 
 
-def _text(shard: Split, changes: Changes, numbers: Iterator[int]) -> Iterator[str]:
-    """Rows that do not change are copied as they stand."""
+def _edited(parts: Iterator[bytes], edits: Iterable[Edit]) -> Iterator[bytes]:
+    """Every byte that no edit covers is passed on as it is."""
+    part, offset = b"", 0
 
-    def kept(items: Iterable[T]) -> Iterator[tuple[T, dict[str, list[int]]]]:
-        return (
-            (item, changes.repaired.get(row, {})) for item, row in zip(items, numbers) if row not in changes.dropped
-        )
+    def between(start: int, end: float) -> Iterator[bytes]:
+        nonlocal part, offset
+        while True:
+            yield part[max(start - offset, 0) : int(min(end - offset, len(part)))]
+            if offset + len(part) >= end or (following := next(parts, None)) is None:
+                return
+            part, offset = following, offset + len(part)
 
-    path = shard.files[0]
-    if isinstance(shard, JsonLinesSplit):
-        for line, mended in kept(line for block in blocks(path) for _, line in numbered_lines(block, 1)):
-            row = parse_row(line, "") if mended else ""
-            yield (decoded(line) if isinstance(row, str) else _json({**row, **mended})) + "\n"
-    elif isinstance(shard, JsonDocumentSplit) and shard.places:
-        text, places = shard.text(), shard.places
-        yield text[: places[0].start]
-        for written, (index, mended) in enumerate(kept(range(len(places)))):
-            yield text[places[index - 1].end : places[index].start] if written else ""
-            yield _json(shard.rows[index] | mended) if mended else text[places[index].start : places[index].end]
-        yield text[places[-1].end :]
-    elif isinstance(shard, JsonDocumentSplit):
-        rows = [row | mended if mended else row for row, mended in kept(shard.rows)]
-        yield _json({name: [row[name] for row in rows] for name in shard.columns} if shard.by_column else rows)
-    elif isinstance(shard, DelimitedSplit):
-        yield shard.header.text
-        for stored, mended in kept(shard.rows()):
-            cells = list(stored.fields)
-            for name, values in mended.items():
-                at = shard.columns.index(name)
-                cells[at] = _list_like(cells[at], values)
-            yield _csv_line(cells, shard.delimiter, stored.text) if mended else stored.text
-    else:
-        yield from (
-            decoded(line) for line, _ in kept(line for block in blocks(path) for line in block.splitlines(True))
-        )
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _list_like(cell: str, values: list[int]) -> str:
-    """Written as the cell was, since whatever reads the file expects one style."""
-    if cell.lstrip().startswith(("[", "(")):
-        return json.dumps(values)
-    separator = re.search(r"[,;|] ?", cell)
-    return (separator[0] if separator else " ").join(map(str, values))
-
-
-def _csv_line(cells: list[str], delimiter: str, old: str) -> str:
-    line = io.StringIO()
-    csv.writer(line, delimiter=delimiter).writerow(cells)
-    return line.getvalue().removesuffix("\r\n") + old[len(old.rstrip("\r\n")) :]
+    copied = 0
+    for edit in edits:
+        yield from between(copied, edit.start)
+        yield edit.replacement
+        copied = edit.end
+    yield from between(copied, math.inf)

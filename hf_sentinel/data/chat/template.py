@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from hf_sentinel.data.chat.turns import Message
-from hf_sentinel.data.text import blocks, decoded
+from hf_sentinel.data.text import Decoder, blocks
 from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.messages import InputError, first_line
 
@@ -150,7 +150,8 @@ def read_template(given: str | os.PathLike[str]) -> str:
     """A template, from its own text or from the path of a file."""
     if isinstance(given, str) and ("{{" in given or "{%" in given):
         return given
-    source = "".join(map(decoded, blocks(Path(given).expanduser())))
+    path = Path(given).expanduser()
+    source = "".join(map(Decoder(path), blocks(path)))
     if (
         "messages" not in source
         or ("{{" not in source and "{%" not in source)

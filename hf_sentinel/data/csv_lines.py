@@ -1,0 +1,123 @@
+"""Cutting a CSV file into its rows. A quoted cell may span lines, but a stray quote must not swallow other rows."""
+
+import csv
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hf_sentinel.data.text import MAX_LINE_BYTES, Decoder, blocks, too_long
+from hf_sentinel.data.text_file import Span
+from hf_sentinel.messages import InputError
+
+_FEWEST_SWALLOWED = {"\t": 2, ",": 5, ";": 5, "|": 5}
+"""How many lines inside one pair of quotes must each look like a row, before that is taken for no coincidence."""
+_LINES_AFTER_A_STRAY = 200
+"""In a file that has stray quotes, a quote is judged after this many lines, or each could cost a pass to the end."""
+
+
+class Line(NamedTuple):
+    """A row, which has several lines of the file if a quoted cell does."""
+
+    number: int
+    fields: list[str]
+    stored: bytes
+    span: Span
+    stray_quote: bool = False
+    """A quote opens in it that only another row closes, or none."""
+
+
+class Layout(NamedTuple):
+    """What the header and the first rows say of every row."""
+
+    width: int
+    is_whole_row: Callable[[Sequence[str]], bool]
+
+
+class LineReader:
+    """One pass over a file. Without a `layout`, no quote is taken for a stray one."""
+
+    def __init__(self, path: Path, decoded: Decoder, delimiter: str, layout: Layout | None) -> None:
+        self._path, self._decoded, self._delimiter, self._layout = path, decoded, delimiter, layout
+        self._unread = (line for block in blocks(path, size=1 << 18) for line in block.splitlines(keepends=True))
+        self._put_back: deque[bytes] = deque()
+        self._taken: list[bytes] = []
+        self._size = 0
+        self._unclosed = self._met_a_stray = False
+
+    def __iter__(self) -> Iterator[Line]:
+        number, start, reader = 1, 0, self._reader()
+        while (fields := next(reader, None)) is not None:
+            taken = self._taken
+            if stray := (self._unclosed or len(taken) > 1) and self._swallows_rows(fields):
+                self._met_a_stray = True
+                self._put_back.extendleft(reversed(taken[1:]))
+                taken, fields, reader = taken[:1], self._alone(taken[0]), self._reader()
+            elif self._size > MAX_LINE_BYTES:
+                raise too_long(f"{self._path}:{number}")
+            elif self._unclosed:
+                raise InputError(
+                    f"{self._path} is truncated, or has an unclosed quote: the row at line {number} never ends"
+                )
+            stored = b"".join(taken)
+            yield Line(number, fields, stored, Span(start, start := start + len(stored), len(taken)), stray)
+            number += len(taken)
+            self._taken, self._size, self._unclosed = [], 0, False
+
+    def _reader(self) -> Iterator[list[str]]:
+        return csv.reader(self._feed(), delimiter=self._delimiter, skipinitialspace=self._delimiter != "\t")
+
+    def _feed(self) -> Iterator[str]:
+        """It ends early inside a quote that is too long, or that is already known to be a stray one."""
+        while line := self._put_back.popleft() if self._put_back else next(self._unread, b""):
+            self._taken.append(line)
+            if (size := self._size + len(line)) > MAX_LINE_BYTES and self._size:
+                self._size = size
+                break
+            self._size = size
+            yield self._text(line)
+            if self._met_a_stray and len(self._taken) == _LINES_AFTER_A_STRAY and self._are_all_rows():
+                break
+        self._unclosed = bool(self._taken)
+
+    def _text(self, line: bytes) -> str:
+        return self._decoded(line).removeprefix("\ufeff").replace("\x1a", "")
+
+    def _swallows_rows(self, fields: list[str]) -> bool:
+        if not self._layout:
+            return False
+        if self._unclosed and len(self._taken) == 1:
+            return self._taken[0].endswith((b"\n", b"\r"))
+        if self._unclosed or len(fields) != self._layout.width or not self._is_well_quoted():
+            whole = list(self._whole_rows(self._taken[1:]))
+            return 2 * sum(whole) > len(whole)
+        return self._are_all_rows()
+
+    def _are_all_rows(self) -> bool:
+        filled = sum(bool(line.strip()) for line in self._taken)
+        return filled >= _FEWEST_SWALLOWED[self._delimiter] and all(self._whole_rows(self._taken))
+
+    def _whole_rows(self, lines: list[bytes]) -> Iterator[bool]:
+        """For each line that is not blank, whether it would be a row by itself. One column gives no such clue."""
+        layout = self._layout
+        assert layout
+        return (layout.width > 1 and layout.is_whole_row(self._alone(line)) for line in lines if line.strip())
+
+    def _alone(self, line: bytes) -> list[str]:
+        """The fields of one line, in which quotes that do not pair up are ordinary characters."""
+        text = self._text(line).rstrip("\r\n")
+        if text.count('"') % 2:
+            return text.split(self._delimiter)
+        return next(csv.reader([text], delimiter=self._delimiter))
+
+    def _is_well_quoted(self) -> bool:
+        spaces = self._delimiter != "\t"
+        try:
+            next(
+                csv.reader(
+                    map(self._text, self._taken), delimiter=self._delimiter, skipinitialspace=spaces, strict=True
+                )
+            )
+        except csv.Error:
+            return False
+        return True

@@ -1,0 +1,77 @@
+"""What the text formats share: each row has its place in the file, so a copy can be made by cutting rows out."""
+
+import codecs
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from hf_sentinel.data.base import Record, Split
+from hf_sentinel.data.text import Decoder
+
+_AS_JSON_ESCAPES = "hf_sentinel.json_escapes"
+
+
+class Span(NamedTuple):
+    """Where a row stands in the file's `content`, in bytes, with its line ending."""
+
+    start: int
+    end: int
+    lines: int = 1
+
+
+class Edit(NamedTuple):
+    """What replaces some of the file's `content`."""
+
+    start: int
+    end: int
+    replacement: bytes = b""
+
+
+class TextFileSplit(Split):
+    text_only = True
+
+    def __init__(self, path: Path) -> None:
+        self.files, self.decoded = [path], Decoder(path)
+
+    def guesses(self) -> list[str]:
+        page = self.decoded.code_page
+        return [f"{self.files[0]} is not UTF-8, and was read as {page}"] if page else []
+
+    def edits(self, dropped: Collection[int], repaired: Mapping[int, Record]) -> Iterator[Edit]:
+        """In order. Rows are counted from this file's first, and `repaired` has the new values of some columns."""
+        raise NotImplementedError
+
+
+class LinesSplit(TextFileSplit):
+    """A file in which each row takes up whole lines."""
+
+    def stored_rows(self) -> Iterator[tuple[Span, bytes]]:
+        raise NotImplementedError
+
+    def line_count(self) -> int:
+        raise NotImplementedError
+
+    def rewritten(self, row: bytes, values: Record) -> bytes:
+        """A stored row, without its line ending, with new values in some columns."""
+        raise NotImplementedError
+
+    def edits(self, dropped: Collection[int], repaired: Mapping[int, Record]) -> Iterator[Edit]:
+        for index, (span, stored) in enumerate(self.stored_rows()):
+            if index in dropped:
+                yield Edit(span.start, span.end)
+            elif index in repaired:
+                row = stored.rstrip(b"\r\n")
+                yield Edit(span.start, span.start + len(row), self.rewritten(row, repaired[index]))
+
+
+def json_bytes(value: object, codec: str) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(codec, _AS_JSON_ESCAPES)
+
+
+def _escaped(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+
+codecs.register_error(_AS_JSON_ESCAPES, _escaped)
