@@ -2,8 +2,8 @@
 
 import re
 import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Literal
 
@@ -74,6 +74,9 @@ class Failure:
             site=f"{PurePath(foreign[-1].filename).name}:{foreign[-1].lineno} in {foreign[-1].name}" if foreign else "",
             stack="".join(traceback.format_list([*foreign[-_FRAMES:], *(f for f in frames[-1:] if f not in foreign)])),
         )
+
+    def rewritten(self, change: Callable[[str], str]) -> "Failure":
+        return replace(self, message=change(self.message), text=change(self.text))
 
     @property
     def from_outside(self) -> bool:

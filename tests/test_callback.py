@@ -1,7 +1,6 @@
 """A healthy run is untouched, and a bad batch stops it cleanly."""
 
 import gc
-import json
 import multiprocessing
 import random
 import shutil
@@ -121,7 +120,7 @@ def test_the_preflight_stops_before_step_one_and_names_every_row(tmp_path):
     trainer = tiny.trainer(tmp_path, tiny.gpt2(), with_bad_id(tiny.causal_rows(), 7, 30), Sentinel())
     report = stopped(trainer)
     assert (report.bad_rows(), report.diagnosis, trainer.state.global_step) == ([7, 30], None, 0)
-    assert json.loads((tmp_path / "_sentinel/report.json").read_text()) == report.to_dict()
+    assert diagnose(tmp_path).to_dict() == report.to_dict() and not any(tmp_path.iterdir())
     assert diagnose(tmp_path).bad_rows() == [7, 30]
 
 

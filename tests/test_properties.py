@@ -15,7 +15,7 @@ from hf_sentinel.contract import Contract, Length, Range
 from hf_sentinel.data.ragged import all_within
 from hf_sentinel.diagnosis.bisect import Flaky, Oracle, convict, minimal_set
 from hf_sentinel.recording.ring import RingWriter, frames_in, read_ring
-from hf_sentinel.recording.trust import redacted
+from hf_sentinel.report.secrets import removed_from_command
 from hf_sentinel.rules import select
 from hf_sentinel.scan.checker import Checker
 
@@ -196,7 +196,7 @@ def test_secrets_are_left_out_of_a_recorded_command():
         "--eos_token",
         "</s>",
     ]
-    assert redacted(command) == [
+    assert removed_from_command(command) == [
         "train.py",
         "--hub_token",
         "<redacted>",

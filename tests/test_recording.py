@@ -16,6 +16,7 @@ from hf_sentinel.recording.randomness import random_state, restore_rng
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.recording.ring import RingWriter, read_ring
+from hf_sentinel.recording.site import Site
 
 
 def draws():
@@ -59,7 +60,7 @@ def test_a_step_never_inherits_its_random_state_across_a_lost_frame(tmp_path):
 
 
 def opened(tmp_path, capacity=1 << 16):
-    recorder = Recorder(RunFolder(tmp_path), RunFolder.new_attempt_name(), 0, capacity)
+    recorder = Recorder(Site(RunFolder(tmp_path)), RunFolder.new_attempt_name(), 0, capacity)
     recorder.open(ranks=1)
     return recorder
 

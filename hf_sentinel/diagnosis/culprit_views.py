@@ -9,7 +9,7 @@ from hf_sentinel.diagnosis.spikes.answers import explain_spikes
 from hf_sentinel.diagnosis.steps import rows_behind_spikes
 from hf_sentinel.diagnosis.without_replay import recorded_rows
 from hf_sentinel.messages import InputError, log
-from hf_sentinel.recording import formats
+from hf_sentinel.recording import formats, places
 from hf_sentinel.recording.folder import attempt_at, records_of
 from hf_sentinel.report.tokens import RowView
 from hf_sentinel.scan.row_view import blamed_row
@@ -33,7 +33,7 @@ def culprit_views(folder: Path) -> tuple[list[RowView], bool]:
             return spiked, records_of(attempt)[0].meta.excerpts
         raise InputError(f"the run in {folder} has no culprit. `hf-sentinel diagnose` says how it ended.")
     views: dict[tuple[str | None, int], RowView] = {}
-    for record in (records := records_of(attempt)):
+    for record in (records := records_of(attempt) if places.matching(attempt, "rank-*") else []):
         tokenizer = record.shared(formats.VOCABULARY)
         vocabulary = Vocabulary.at(tokenizer) if tokenizer.exists() else None
         for batch in record.batches.values():

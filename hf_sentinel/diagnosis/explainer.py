@@ -12,7 +12,7 @@ from hf_sentinel.diagnosis.proof import Proof
 from hf_sentinel.diagnosis.prover import Prover
 from hf_sentinel.diagnosis.replay import Replay
 from hf_sentinel.diagnosis.without_replay import another_attempt_passed, by_the_rules, longest_rows, recorded_rows
-from hf_sentinel.recording import formats, trust
+from hf_sentinel.recording import formats, places, trust
 from hf_sentinel.report import Diagnosis, Finding, Report
 from hf_sentinel.report.data import Verdict
 from hf_sentinel.scan.rereading import FIND_BY_CONTENT, without_numbers
@@ -183,7 +183,7 @@ class Explainer:
         diagnosis, verdict = self._diagnosis, self._adopt(proof)
         if proof.trial and proof.stands_alone and not proof.trial.lead:
             with if_possible():
-                folder = self._record.path.parent / "reproducer"
+                folder = places.for_content(self._record.path.parent, "reproducer")
                 replay.call("export", proof.trial, folder, tuple(proof.rows) if verdict == "bad-update" else ())
                 diagnosis.reproducer = str(folder / "reproduce.py")
         if not proof.rows:

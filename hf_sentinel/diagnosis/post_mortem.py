@@ -13,6 +13,7 @@ from hf_sentinel.diagnosis.explainer import Explainer
 from hf_sentinel.diagnosis.other_rows import stored_datasets
 from hf_sentinel.messages import listed, survived
 from hf_sentinel.probe.worker import kept_warm
+from hf_sentinel.recording import places
 from hf_sentinel.recording.folder import RunFolder, records_of, stored_report
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.sources import sources_of
@@ -26,7 +27,11 @@ MANUAL_SECONDS = 900
 
 def examine(attempt: Path, *, trust: bool = False, seconds: float = MANUAL_SECONDS) -> Report:
     """From the files alone. A verdict that is already proven is not proven again."""
-    records, stored = records_of(attempt), stored_report(attempt)
+    if (stored := stored_report(attempt)) and not places.matching(attempt, "rank-*"):
+        return stored
+    if stored and stored.diagnosis and stored.diagnosis.reproducer:
+        stored.diagnosis.reproducer = str(places.found(Path(stored.diagnosis.reproducer)))
+    records = records_of(attempt)
     if alive := [record for record in records if record.alive]:
         status = alive[0].status
         return Report(

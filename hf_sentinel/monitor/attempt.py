@@ -34,6 +34,7 @@ from hf_sentinel.recording.folder import RunFolder
 from hf_sentinel.recording.formats import Batch
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.recording.rows import RowEncoder
+from hf_sentinel.recording.site import Site
 from hf_sentinel.report import Report
 from hf_sentinel.scan.feed import Feed, feed_of
 from hf_sentinel.scan.plan import ScanPlan
@@ -87,7 +88,6 @@ class Attempt:
             name=adapter.name,
             sources=self._sources,
             contract=lambda: self.admission.guard.checker.contract if self.admission.guard else None,
-            passing=not trains,
         )
         self.kit = ReplayKit(config, adapter, self._model, recorder, ranks, self.endings.datasets, self._budget // 2)
         set_aside = {}
@@ -267,11 +267,11 @@ class Attempt:
 
 
 def open_record(
-    config: Config, folder: Path, ranks: Ranks, name: str, datasets: Mapping[str, object], **facts: object
+    config: Config, site: Site, ranks: Ranks, name: str, datasets: Mapping[str, object], **facts: object
 ) -> Recorder:
     """`facts` are further fields of `formats.Meta`."""
     attempt = ranks.agree("attempt", RunFolder.new_attempt_name())
-    recorder = Recorder(RunFolder(folder), attempt, ranks.rank, config.record_bytes)
+    recorder = Recorder(site, attempt, ranks.rank, config.record_bytes)
     recorder.open(
         ranks=ranks.size,
         dataset=name,

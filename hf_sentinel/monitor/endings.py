@@ -17,6 +17,7 @@ from hf_sentinel.diagnosis.post_mortem import AUTOMATIC_SECONDS, judge
 from hf_sentinel.failure import NON_FINITE_GRADIENTS, Failure
 from hf_sentinel.messages import InputError, log, survived
 from hf_sentinel.monitor.config import Config
+from hf_sentinel.monitor.content import Content
 from hf_sentinel.monitor.tap import Tap
 from hf_sentinel.monitor.unwanted import Refusal
 from hf_sentinel.ranks import Ranks
@@ -24,6 +25,7 @@ from hf_sentinel.recording.folder import records_of
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.report import Diagnosis, Example, Finding, Report, SentinelError
+from hf_sentinel.report.quotes import unquoted_exception
 from hf_sentinel.report.text import headline, shell_word
 from hf_sentinel.scan.examples import Describer
 from hf_sentinel.scan.rereading import FIND_BY_CONTENT
@@ -41,10 +43,9 @@ class Endings:
         name: str,
         sources: dict[str, Source],
         contract: Callable[[], Contract | None],
-        passing: bool,
     ) -> None:
-        """`passing`: a lone evaluate() or predict(), which leaves no trace if it succeeds."""
-        self._config, self._recorder, self._ranks, self._passing = config, recorder, ranks, passing
+        self._config, self._recorder, self._ranks, self._passing = config, recorder, ranks, recorder.site.passing
+        self._content = Content(recorder, ranks, holds_rows=config.record == "batches")
         self.datasets, self._output_dir = dict(datasets), recorder.folder.output_dir
         self._sources, self._contract = sources, contract
         self.name, self.report = name, Report(dataset=name)
@@ -113,12 +114,18 @@ class Endings:
         self.report.status = "finished"
         self.save(self.report)
         self._recorder.end("finished")
+        self._content.after_finishing()
 
     def stop(self, report: Report, state: Literal["stopped", "failed"] = "stopped") -> NoReturn:
         report.status = state
         self.save(report)
         self._recorder.end(state) if state == "stopped" else None
         self._ranks.any(False)  # No rank exits, and so gets the rest killed, before the report is written.
+        if report.diagnosis is None and not self._passing:
+            self._content.after_a_preflight_stop()
+        else:
+            self._content.after_failing()
+        self._ranks.any(False)
         raise SentinelError(report)
 
     def stop_on_findings(
@@ -179,6 +186,8 @@ class Endings:
             return
         if not isinstance(error, Exception) or type(error).__name__ == "TrialPruned":
             recorder.end("interrupted")
+            # A search goes on to its end after it has pruned a trial.
+            self._content.after_finishing() if isinstance(error, Exception) else self._content.after_failing()
             return
         with survived("the crash could not be diagnosed"), suppress(KeyboardInterrupt):
             failure = Failure.of(error)
@@ -186,17 +195,15 @@ class Endings:
             innermost = next((name for name in reversed(callers) if name in ("call_event", "evaluation_loop")), None)
             if failure.kind != "device" and innermost == "call_event":
                 recorder.mark("between steps")  # Another callback raised.
-            recorder.end("failed", failure)
+            recorder.end("failed", failure.rewritten(unquoted_exception) if self._config.record == "ids" else failure)
             if failure.kind == "peer" or (retried and failure.kind == "memory") or not recorder.working:
                 return
             report = self._diagnose(failure, replay=self._ranks.size == 1)
             self.save(report, on_any_rank=True)
             self.show(report)
             assert report.diagnosis
-            error.add_note(
-                f"hf-sentinel: {headline(report)}: {report.diagnosis.cause}\nreport: "
-                f"{recorder.folder.path / 'report.json'}"
-            )
+            error.add_note(f"hf-sentinel: {headline(report)}: {report.diagnosis.cause}\nreport: {recorder.report_path}")
+            self._content.after_failing()
 
     def _diagnose(self, failure: Failure, *, replay: bool, all_ranks: bool = False) -> Report:
         recorder = self._recorder
@@ -209,7 +216,7 @@ class Endings:
             with survived("the failure could not be diagnosed"):
                 if replay and recorder.phase != "between steps":
                     log.info("step %d failed; replaying it in a fresh process (at most a minute)", recorder.step)
-                records = records_of(recorder.attempt) if all_ranks else [Record(recorder.path)]
+                records = records_of(recorder.attempt) if all_ranks else [Record(recorder.attempt / recorder.path.name)]
                 report = judge(
                     records, seconds=AUTOMATIC_SECONDS if replay else 0, datasets=self.datasets, sources=self._sources
                 )

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
@@ -14,11 +13,11 @@ from hf_sentinel.monitor.attempt import Attempt, Supervisor, open_record
 from hf_sentinel.monitor.config import Config
 from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.indices import BeyondTable, CheckedIndices
+from hf_sentinel.monitor.sites import site_of_loop
 from hf_sentinel.monitor.tap import is_prepared
 from hf_sentinel.patches import Patches
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.ranks import Ranks
-from hf_sentinel.recording.folder import NAME
 from hf_sentinel.recording.randomness import random_state
 from hf_sentinel.rules.rows.non_finite_gradient import NonFiniteGradient
 from hf_sentinel.trainers.loop import PlainLoop
@@ -35,10 +34,9 @@ class LoopRun:
     ) -> None:
         self.loader, self._patches, self._steps, self._epochs = loader, Patches(), 0, 0
         self._device = next((parameter.device for parameter in adapter.model.parameters()), torch.device("cpu"))
-        folder, datasets, ranks = Path(config.run_dir or "."), adapter.datasets(), Ranks.announced()
-        folder = folder if folder.name == NAME else folder / NAME
+        site, datasets, ranks = site_of_loop(config), adapter.datasets(), Ranks.announced()
         recorder = open_record(
-            config, folder, ranks, adapter.name, datasets, device=self._device.type, optimizer_known=False
+            config, site, ranks, adapter.name, datasets, device=self._device.type, optimizer_known=False
         )
         self.attempt = Attempt(config, adapter, datasets, ranks, recorder, supervisor=supervisor)
         self._tap = self.attempt.tap(loader, "train", self._patches)

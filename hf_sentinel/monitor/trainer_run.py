@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -20,13 +19,13 @@ from hf_sentinel.monitor.config import Config
 from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.evaluation import Evaluations
 from hf_sentinel.monitor.idleness import IdleWatch
+from hf_sentinel.monitor.sites import site_of_trainer
 from hf_sentinel.monitor.skipping import Skip
 from hf_sentinel.monitor.spikes import SpikeWatch
 from hf_sentinel.monitor.tap import Pass, Tap, TappedLoader, is_prepared
 from hf_sentinel.patches import Patches
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.ranks import Ranks
-from hf_sentinel.recording.folder import NAME
 from hf_sentinel.recording.randomness import random_state, restore_rng
 from hf_sentinel.recording.snapshots import Snapshots
 from hf_sentinel.report import Finding
@@ -66,7 +65,7 @@ class TrainerRun:
         )  # fmt: skip
         self._recorder = recorder = open_record(
             config,
-            Path(config.run_dir or adapter.output_dir(trial) / NAME),
+            site_of_trainer(config, adapter, trial, trains=training is not None),
             ranks,
             adapter.name,
             datasets,

@@ -1,7 +1,7 @@
 """`OUTPUT_DIR/_sentinel/`: one subfolder per attempt, and in it one per rank."""
 
+import copy
 import os
-import re
 import shutil
 import time
 from contextlib import suppress
@@ -9,12 +9,13 @@ from pathlib import Path
 
 from hf_sentinel.files import write_atomically
 from hf_sentinel.messages import InputError
+from hf_sentinel.recording import formats, places
 from hf_sentinel.recording.record import Record
-from hf_sentinel.report import Report
+from hf_sentinel.report import Report, secrets
+from hf_sentinel.report.quotes import without_content
 
 NAME = "_sentinel"
 KEPT_ATTEMPTS = 5
-_ATTEMPT = re.compile(r"attempt-\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
 
 
 class RunFolder:
@@ -33,41 +34,54 @@ class RunFolder:
             f"attempt-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e6):06d}-{os.urandom(2).hex()}"
         )
 
-    def create(self, attempt: str, rank: int) -> None:
+    def create(self, home: Path) -> None:
+        """Make the run folder, and in it the `home` of an attempt."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds training data.
         if not any(self.path.iterdir()):  # A `run_dir` that holds other files is not ours to hide from git.
-            (self.path / ".gitignore").write_text("*\n")
-        (self.path / attempt).mkdir(mode=0o700, exist_ok=True)
-        (self.path / attempt / ".gitignore").write_text("*\n")
-        (self.path / attempt / f"rank-{rank}").mkdir(mode=0o700)
+            (self.path / formats.GITIGNORE).write_text("*\n")
+        places.make_private(home)
+        (home / formats.GITIGNORE).write_text("*\n")
 
     def attempts(self) -> list[Path]:
-        """Oldest first."""
-        try:
-            return sorted(path for path in self.path.iterdir() if _ATTEMPT.fullmatch(path.name))
-        except OSError:
-            return []
+        """Oldest first. Some may lie elsewhere: see `places`."""
+        names: set[str] = set()
+        for folder in (self.path, self.path / places.SHELTER):
+            with suppress(OSError):
+                names.update(filter(places.ATTEMPT.fullmatch, os.listdir(folder)))
+        with suppress(OSError):
+            names.update(places.claimed(self.path))
+        return [self.path / name for name in sorted(names)]
 
     def prune(self) -> None:
         for attempt in self.attempts()[:-KEPT_ATTEMPTS]:
-            with suppress(InputError):
-                if any(record.alive for record in records_of(attempt)):
-                    continue
-            shutil.rmtree(attempt, ignore_errors=True)
+            if not living(attempt):
+                for home in places.candidates(attempt):
+                    shutil.rmtree(home, ignore_errors=True)
 
-    def save(self, report: Report, attempt: Path | None, *, latest: bool = True) -> None:
-        """The attempt keeps its own report; the folder's is that of the latest."""
-        content = report.to_json().encode()
-        if attempt:
-            write_atomically(attempt / "report.json", content)
-        if latest:
-            write_atomically(self.path / "report.json", content)
+    def save(self, report: Report, attempt: Path, *, latest: bool = True) -> Path:
+        """The attempt keeps its own report; the folder's is that of the latest. Returns where it can be read whole."""
+        report = copy.deepcopy(report)
+        report.rewrite(secrets.removed)
+        whole = places.for_content(attempt, formats.REPORT)
+        write_atomically(whole, report.to_json().encode())
+        copies = [self.path / formats.REPORT] * latest
+        if whole.parent != attempt:
+            report = without_content(report)
+            copies = [attempt / formats.REPORT, *copies] if attempt.is_dir() else []
+        for path in copies:
+            write_atomically(path, report.to_json().encode())
+        return copies[-1] if copies and whole.parent == attempt else whole
+
+    def save_aside(self, report: Report) -> Path:
+        """Keep a report in the cache, as the latest attempt of this folder. The folder is neither made nor changed."""
+        places.claim(attempt := self.path / self.new_attempt_name())
+        return self.save(report, attempt)
 
 
 def attempt_at(path: Path) -> Path:
     """The latest attempt of an output folder or run folder, or the attempt that is named."""
     path = path.expanduser().absolute()
-    if _ATTEMPT.fullmatch(path.name) and path.is_dir():
+    if places.ATTEMPT.fullmatch(path.name) and places.exists(path):
         return path
     for folder in (path / NAME, path):
         if attempts := RunFolder(folder).attempts():
@@ -83,7 +97,7 @@ def attempt_at(path: Path) -> Path:
 def records_of(attempt: Path) -> list[Record]:
     """The ranks that can be read. Raises only if none can."""
     records, problem = [], InputError(f"{attempt} is empty: the run died before it recorded anything. Run it again.")
-    for path in attempt.glob("rank-*"):
+    for path in places.matching(attempt, "rank-*"):
         try:
             records.append(Record(path))
         except InputError as error:
@@ -93,8 +107,14 @@ def records_of(attempt: Path) -> list[Record]:
     return sorted(records, key=lambda record: record.meta.rank)
 
 
-def stored_report(folder: Path) -> Report | None:
+def living(attempt: Path) -> list[Record]:
+    with suppress(InputError):
+        return [record for record in records_of(attempt) if record.alive]
+    return []
+
+
+def stored_report(attempt: Path) -> Report | None:
     try:
-        return Report.from_json((folder / "report.json").read_bytes())
+        return Report.from_json(places.found(attempt / formats.REPORT).read_bytes())
     except (OSError, InputError):
         return None

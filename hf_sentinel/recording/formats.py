@@ -10,6 +10,7 @@ from hf_sentinel.failure import Failure
 
 FORMAT = 2
 
+REPORT, GITIGNORE = "report.json", ".gitignore"
 META, ENDING, EVENTS = "meta.json", "ending.json", "checkpoints.json"
 RING, STATUS, STEPS, SPARES = "ring.bin", "status.bin", "steps.bin", "spares.bin"
 CAPSULE, CONTRACT, COMMAND = "capsule.bin", "contract.json", "command.bin"

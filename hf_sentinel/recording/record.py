@@ -13,7 +13,7 @@ import msgspec
 from hf_sentinel import process
 from hf_sentinel.contract import Contract
 from hf_sentinel.messages import InputError
-from hf_sentinel.recording import formats
+from hf_sentinel.recording import formats, places
 from hf_sentinel.recording.formats import Batch, Ending, Exit, Meta, Skipped, Spike, Status, Window, summary
 from hf_sentinel.recording.ring import read_ring
 from hf_sentinel.recording.status import read_status
@@ -42,27 +42,29 @@ class Record:
 
     def _json(self, name: str, kind: type[T]) -> T | None:
         with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
-            return msgspec.json.decode((self.path / name).read_bytes(), type=kind)
+            return msgspec.json.decode(self.file(name).read_bytes(), type=kind)
         return None
 
     def _entries(self, name: str, kind: Any) -> Iterator[Any]:
         single = self.meta.format == 1  # Since then a frame holds a list.
         decoder = msgspec.msgpack.Decoder(kind if single else list[kind])
-        for frame in read_ring(self.shared(name) if name == formats.SPARES else self.path / name):
+        for frame in read_ring(self.shared(name) if name == formats.SPARES else self.file(name)):
             with suppress(msgspec.DecodeError, UnicodeError):
                 yield from [decoder.decode(frame)] if single else decoder.decode(frame)
 
     def text(self, name: str) -> str:
-        with suppress(OSError), open(self.path / name, errors="replace") as file:
+        with suppress(OSError), open(self.file(name), errors="replace") as file:
             return file.read(1 << 20)
         return ""
 
+    def file(self, name: str) -> Path:
+        return places.found(self.path / name)
+
     def shared(self, name: str) -> Path:
         """A file that only one rank of each machine writes."""
-        return next(
-            (path for path in [self.path / name, *sorted(self.path.parent.glob(f"rank-*/{name}"))] if path.exists()),
-            self.path / name,
-        )
+        if (own := self.file(name)).exists():
+            return own
+        return places.found(next(iter(places.matching(self.path.parent, f"rank-*/{name}")), own))
 
     @cached_property
     def exit(self) -> Exit | None:
@@ -98,19 +100,23 @@ class Record:
         start = Status(self.meta.first_step + 1, "start", 0)
         if self.meta.format == 1:  # It was a ring then.
             return [start, *self._entries(formats.STATUS, Status)][-1]
-        return read_status(self.path / formats.STATUS) or start
+        return read_status(self.file(formats.STATUS)) or start
 
     @property
     def last_sign_of_life(self) -> float:
         with suppress(OSError):
-            return (self.path / formats.STATUS).stat().st_mtime
+            return self.file(formats.STATUS).stat().st_mtime
         return 0.0
+
+    @property
+    def is_local(self) -> bool:
+        return self.meta.host == socket.gethostname()
 
     @property
     def alive(self) -> bool:
         if self.ending:
             return False
-        if self.meta.host == socket.gethostname():
+        if self.is_local:
             return process.running(self.meta.pid, self.meta.started)
         return time.time() - self.last_sign_of_life < _SILENCE_ELSEWHERE and not self.text(formats.FAULT)
 
@@ -176,7 +182,7 @@ class Record:
         """Stored weights by the number of steps that they have had, oldest first."""
         initial = self.shared(formats.INITIAL)
         found = {self.meta.first_step: str(initial)} if initial.exists() else {}
-        for path in self.path.parent.glob("rank-*/" + formats.SNAPSHOT.format("*")):
+        for path in places.matching(self.path.parent, "rank-*/" + formats.SNAPSHOT.format("*")):
             if (step := path.stem.partition("-")[2]).isdigit():
-                found[int(step)] = str(path)
+                found[int(step)] = str(places.found(path))
         return dict(sorted((found | self.checkpoints).items()))

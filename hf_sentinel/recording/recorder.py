@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -17,12 +19,12 @@ from hf_sentinel import process
 from hf_sentinel.failure import Failure
 from hf_sentinel.files import write_atomically
 from hf_sentinel.messages import warn_of_fault
-from hf_sentinel.recording import formats, status, trust
-from hf_sentinel.recording.folder import RunFolder
+from hf_sentinel.recording import formats, places, status, trust
 from hf_sentinel.recording.formats import Batch, Command, Ending, Meta, Phase, Window, summary
 from hf_sentinel.recording.ring import RingWriter, create, write_at
+from hf_sentinel.recording.site import Site
 from hf_sentinel.recording.stacks import StackDumps
-from hf_sentinel.report import Report
+from hf_sentinel.report import Report, secrets
 
 F = TypeVar("F", bound=Callable[..., None])
 DEFAULT_RECORD_BYTES = 128 << 20
@@ -52,9 +54,12 @@ def _harmless(method: F) -> F:
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, attempt: str, rank: int, capacity: int) -> None:
-        self.folder, self.attempt, self.capacity = folder, folder.path / attempt, capacity
+    def __init__(self, site: Site, attempt: str, rank: int, capacity: int) -> None:
+        self.site, self.folder, self.attempt, self.capacity = site, site.folder, site.folder.path / attempt, capacity
         self.path = self.attempt / f"rank-{rank}"
+        """Where the files are written, which `open` may find to be outside the attempt's folder."""
+        self.began = time.time()
+        self.report_path = self.folder.path / formats.REPORT
         self.working = True
         self.step, self.batch_number, self.split = 1, 0, "train"
         self.phase: Phase = "start"
@@ -71,7 +76,9 @@ class Recorder:
 
     @_harmless
     def open(self, **facts: Any) -> None:
-        self.folder.create(self.attempt.name, self._rank)
+        secrets.note_the_environment()
+        self.path = self.site.open(self.attempt) / self.path.name
+        self.path.mkdir(mode=0o700)
         self.step = facts.get("first_step", 0) + 1
         self._meta = Meta(
             format=formats.FORMAT,
@@ -102,10 +109,8 @@ class Recorder:
     def command(self, of_job: list[str] | None) -> None:
         words = of_job or [sys.executable, *sys.orig_argv[1:]]
         if of_job or "ipykernel" not in sys.modules:
-            self.write(
-                formats.COMMAND,
-                trust.signed(msgspec.json.encode(Command(trust.redacted(words), os.getcwd(), bool(of_job)))),
-            )
+            command = Command(secrets.removed_from_command(words), os.getcwd(), bool(of_job))
+            self.write(formats.COMMAND, trust.signed(msgspec.json.encode(command)))
 
     @_harmless
     def write(self, name: str, value: object) -> None:
@@ -113,7 +118,7 @@ class Recorder:
 
     @_harmless
     def report(self, report: Report) -> None:
-        self.folder.save(report, self.attempt)
+        self.report_path = self.folder.save(report, self.attempt)
 
     def mark(self, phase: Phase, fetching: list[int] | None = None) -> None:
         """Called several times a step, hence without the decorator."""
@@ -205,21 +210,26 @@ class Recorder:
 
     def end(self, state: formats.State, failure: Failure | None = None) -> None:
         self._write_last_steps()
+        failure = failure and replace(failure.rewritten(secrets.removed), stack=secrets.removed(failure.stack))
         self.write(formats.ENDING, Ending(state=state, time=time.time(), failure=failure))
         self._close()
         if state == "finished":
-            with suppress(OSError):
-                replayable = any(self.attempt.glob("rank-*/" + formats.SPIKE_BATCHES.format("*")))
-                kept = _KEPT_AFTER_SUCCESS + _KEPT_FOR_SPIKES * replayable
-                for path in self.path.iterdir():
-                    if not any(map(path.match, kept)):
-                        path.unlink()
+            self.drop_needless(self.attempt / self.path.name)
+
+    def drop_needless(self, rank: Path) -> None:
+        """Delete those files of a rank that only the diagnosis of a crash would need."""
+        replayable = bool(places.matching(self.attempt, "rank-*/" + formats.SPIKE_BATCHES.format("*")))
+        kept = _KEPT_AFTER_SUCCESS + _KEPT_FOR_SPIKES * replayable
+        for path in places.matching(rank, "[!.]*"):  # A hidden file is one that its rank is writing just now.
+            if not any(map(path.match, kept)):
+                with suppress(OSError):
+                    places.found(path).unlink()
 
     def discard(self) -> None:
         self._close()
         shutil.rmtree(self.path, ignore_errors=True)
-        if not any(self.attempt.glob("rank-*")):
-            shutil.rmtree(self.attempt, ignore_errors=True)
+        if not places.matching(self.attempt, "rank-*"):
+            shutil.rmtree(self.path.parent, ignore_errors=True)
 
     def give_up(self, error: BaseException) -> None:
         warn_of_fault("recording is off, so a crash cannot be diagnosed; training goes on", error)

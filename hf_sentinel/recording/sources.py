@@ -37,6 +37,12 @@ def encoded(sources: Mapping[str, Source]) -> bytes:
     return msgspec.msgpack.encode({split: _stored(source) for split, source in sources.items()})
 
 
+def without_datasets(stored: bytes) -> bytes:
+    """The row numbers and the names of files alone."""
+    sources = msgspec.msgpack.decode(stored, type=dict[str, _Source])
+    return msgspec.msgpack.encode({split: msgspec.structs.replace(one, given=None) for split, one in sources.items()})
+
+
 def _stored(source: Source) -> _Source:
     given = trust.signed(pickle.dumps(source.given)) if is_mapped(source.given) else None
     origin = None if source.origin is None else _stored_origin(source.origin)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hf_sentinel.recording import formats
+from hf_sentinel.recording import formats, places
 from hf_sentinel.recording.formats import Batch, Window
 from hf_sentinel.recording.record import Record
 
@@ -20,7 +20,7 @@ class SpikeRecord(Record):
         super().__init__(path)
         self.step = step
         self._name = formats.SPIKE_BATCHES.format(step)
-        self._ranks = [Record(file.parent) for file in sorted(path.parent.glob(f"rank-*/{self._name}"))]
+        self._ranks = [Record(file.parent) for file in places.matching(path.parent, f"rank-*/{self._name}")]
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return SpikeRecord, (self.path, self.step)

@@ -1,22 +1,14 @@
-"""A capsule holds code, so it is signed with a key that only this user has. Commands are stored without secrets."""
+"""A capsule holds code, so it is signed with a key that only this user has."""
 
 import hmac
 import os
-import re
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from hf_sentinel.files import cache_dir
 
-REDACTED = "<redacted>"
 _SIGNATURE_BYTES = 32
-_SECRET_OPTION = re.compile(
-    r"(^|[-_.])(hub_token|hf_token|token|secret|password|passwd|api[-_]?key|key|credentials?)$", re.I
-)
-_NOT_SECRET = re.compile(r"(eos|bos|pad|unk|sep|cls|mask|per)[-_]token$", re.I)
-_SECRET_VALUE = re.compile(r"hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|(?<=://)[^/@\s]+(?=@)")
 
 
 @cache
@@ -48,18 +40,3 @@ def opened(stored: bytes) -> tuple[bytes, bool]:
     """The content, and whether this user signed it."""
     content = stored[_SIGNATURE_BYTES:]
     return content, hmac.compare_digest(stored[:_SIGNATURE_BYTES], signed(content)[:_SIGNATURE_BYTES])
-
-
-def redacted(command: Sequence[str]) -> list[str]:
-    def secret(option: str) -> bool:
-        return bool(_SECRET_OPTION.search(option)) and not _NOT_SECRET.search(option)
-
-    words = []
-    for previous, word in zip(["", *command], command):
-        option, equals, _ = word.partition("=")
-        if previous.startswith("-") and "=" not in previous and secret(previous) and not word.startswith("--"):
-            word = REDACTED
-        elif equals and secret(option):
-            word = f"{option}={REDACTED}"
-        words.append(_SECRET_VALUE.sub(REDACTED, word).encode(errors="replace").decode())
-    return words

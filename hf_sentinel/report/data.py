@@ -1,8 +1,7 @@
 """The one result that the preflight, the guard and the diagnosis all return, as plain data."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -10,11 +9,10 @@ import msgspec
 
 from hf_sentinel.messages import InputError, listed, unknown
 from hf_sentinel.report.curves import Chart
+from hf_sentinel.report.quotes import exception_unquoted, unquoted
 
 SCHEMA = 1
 MAX_LISTED_ROWS = 1000
-_QUOTED = re.compile(r"(?<!\w)b?'(?:[^'\\]|\\.)*(?:'|$)")
-"""A string as Python's exceptions quote it. Our own wording puts names in double quotes."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Severity = Literal["error", "warning"]
@@ -190,6 +188,23 @@ class Report:
         if found := self.diagnosis:
             found.cause, found.evidence = unquoted(found.cause), list(map(unquoted, found.evidence))
             found.failure = found.failure and unquoted(found.failure)
+        self.rewrite(exception_unquoted)
+
+    def rewrite(self, change: Callable[[str], str]) -> None:
+        """Change each piece of text that is more than a name."""
+        self.notes, self.gaps = list(map(change, self.notes)), list(map(change, self.gaps))
+        self.skipped_rules = [replace(one, reason=change(one.reason)) for one in self.skipped_rules]
+        self.machine = [replace(check, detail=change(check.detail)) for check in self.machine]
+        for finding in self.findings:
+            finding.message, finding.fix = change(finding.message), change(finding.fix)
+            finding.evidence = list(map(change, finding.evidence))
+            for one in finding.examples:
+                one.excerpt, one.detail = change(one.excerpt), change(one.detail)
+                one.ids = {name: change(value) for name, value in one.ids.items()}
+        if found := self.diagnosis:
+            found.cause, found.next = change(found.cause), change(found.next)
+            found.evidence = list(map(change, found.evidence))
+            found.failure, found.stack = (text and change(text) for text in (found.failure, found.stack))
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(self.to_json())
@@ -206,7 +221,3 @@ class Report:
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise InputError(f"the report is damaged: {error}") from None
         raise InputError(f"the report has schema {schema!r}, not {SCHEMA}; upgrade hf-sentinel")
-
-
-def unquoted(text: str) -> str:
-    return _QUOTED.sub("'…'", text)

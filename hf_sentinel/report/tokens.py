@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from rich.cells import cell_len, set_cell_size
 
 from hf_sentinel.messages import first_line, printable
-from hf_sentinel.report.data import unquoted
+from hf_sentinel.report.quotes import unquoted
 from hf_sentinel.report.text import paint
 
 _WIDEST_TOKEN = 24

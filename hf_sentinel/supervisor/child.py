@@ -97,9 +97,8 @@ def _leave_note(attempt: Path, seen: formats.Exit, hang: hangs.Hang | None) -> N
         for record in records_of(attempt):
             behind = bool(hang and record.meta.rank in hang.ranks)
             if not (record.ending and record.ending.state == "finished"):
-                write_atomically(
-                    record.path / formats.EXIT, msgspec.json.encode(msgspec.structs.replace(seen, hung=behind))
-                )
+                note = record.file(formats.META).with_name(formats.EXIT)
+                write_atomically(note, msgspec.json.encode(msgspec.structs.replace(seen, hung=behind)))
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def check(job: Job, timeout: float, last_output: float) -> Hang | None:
 def _dump_stacks(records: list[Record]) -> dict[int, str]:
     for record in records:
         with suppress(psutil.Error):
-            if DUMP_SIGNAL and (record.path / formats.STACKS).exists():
+            if DUMP_SIGNAL and record.file(formats.STACKS).exists():
                 process.send([psutil.Process(record.meta.pid)], DUMP_SIGNAL)
     time.sleep(0.5)
     return {record.meta.rank: stack_in(record.text(formats.STACKS)) or "  (no stack)" for record in records}

@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from hf_sentinel.files import write_atomically
+from hf_sentinel.recording.places import exists
 from hf_sentinel.rehearsal.progress import Rehearsal
 from hf_sentinel.report import Report
 
@@ -111,7 +112,7 @@ class Job:
     def attempts(self) -> list[Registered]:
         """Those of the command's latest start, oldest first."""
         notes = [json.loads(note.read_bytes()) for note in sorted(self.path.glob("attempt-*"))]
-        return [Registered(run, Path(attempt), output) for run, attempt, output in notes if os.path.isdir(attempt)]
+        return [Registered(run, Path(attempt), output) for run, attempt, output in notes if exists(Path(attempt))]
 
     def outputs(self) -> list[str]:
         """The output folder of every Trainer that the command has made, whether or not Sentinel could attach."""

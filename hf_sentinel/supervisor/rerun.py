@@ -11,11 +11,11 @@ from hf_sentinel.diagnosis import verdicts
 from hf_sentinel.diagnosis.crash import first_crashes
 from hf_sentinel.diagnosis.incident import Incident
 from hf_sentinel.messages import InputError, log
-from hf_sentinel.recording import formats
+from hf_sentinel.recording import formats, places
 from hf_sentinel.recording import trust as signing
 from hf_sentinel.recording.folder import RunFolder, records_of
 from hf_sentinel.recording.record import Record
-from hf_sentinel.report import Report
+from hf_sentinel.report import Report, secrets
 from hf_sentinel.supervisor.child import run_once
 from hf_sentinel.supervisor.job import Job, Plan, Rerun
 from hf_sentinel.supervisor.restarts import report_on
@@ -31,7 +31,7 @@ def run_again(attempt: Path, report: Report, *, trust: bool) -> Report:
     # Broken weights need a start from before the damage; anything else, the nearest one.
     older = [] if crash.failure.kind == "non-finite" else [number for number in record.checkpoints if number < step]
     checkpoint = record.checkpoints[max(older)] if older else record.meta.resumed_from
-    scratch = attempt / "rerun"
+    scratch = places.for_content(attempt, "rerun")
     shutil.rmtree(scratch, ignore_errors=True)
     log.info("running the command again up to step %d, with its output in %s", step, scratch)
     with Job.new() as job:
@@ -85,7 +85,7 @@ def _command(record: Record, trust: bool) -> formats.Command:
             "--rerun cannot redirect the outputs of a plain loop. Use `hf-sentinel run --repeat N -- COMMAND`."
         )
     try:
-        content, own = signing.opened((record.path / formats.COMMAND).read_bytes())
+        content, own = signing.opened(record.file(formats.COMMAND).read_bytes())
         command = msgspec.json.decode(content, type=formats.Command)
     except (OSError, msgspec.DecodeError):
         raise InputError("the record holds no command, as after a notebook run. Run it again yourself.") from None
@@ -93,7 +93,7 @@ def _command(record: Record, trust: bool) -> formats.Command:
         raise InputError(
             "the recorded command is not signed with your key. Add --trust only if you trust whoever wrote this folder."
         )
-    if any(signing.REDACTED in word for word in command.words):
+    if any(secrets.REDACTED in word for word in command.words):
         raise InputError(
             "the command had a secret, which was not recorded. Run it yourself, with `hf-sentinel run -- COMMAND`."
         )

@@ -18,7 +18,7 @@ from hf_sentinel.diagnosis.spikes.prover import SpikeProof, SpikeProver, SpikeRe
 from hf_sentinel.files import write_atomically
 from hf_sentinel.messages import counted, listed, log, survived
 from hf_sentinel.probe.worker import kept_warm
-from hf_sentinel.recording import formats, trust
+from hf_sentinel.recording import formats, places, trust
 from hf_sentinel.recording.folder import RunFolder, stored_report
 from hf_sentinel.recording.formats import KEPT_SPIKES, Spike
 from hf_sentinel.recording.lineage import Stretch, lineage
@@ -47,6 +47,8 @@ class Answer(msgspec.Struct):
 def explain_spikes(report: Report, attempt: Path, *, trusted: bool = False) -> None:
     """Put the spikes of an attempt, and of those that it resumed, into its report, and draw its curves."""
     with survived("the spikes of this run could not be explained"), kept_warm():
+        if not places.matching(attempt, "rank-*"):
+            return  # Only a report was kept.
         stretches, deadline = lineage(attempt), time.monotonic() + _SECONDS
         report.chart = chart_of(stretches)
         spikes = {spike.step for stretch in stretches for spike in stretch.spikes}
@@ -91,6 +93,8 @@ def _answer(stretch: Stretch, spike: Spike, deadline: float, trusted: bool) -> A
     look, capsule = to_show(output_dir, spike.step), record.shared(formats.CAPSULE)
     if not (record.batches_of(spike.step) and capsule.exists()):
         why = 'its rows or the model are not in the record, as with record="ids"'
+        if record.meta.excerpts and (record.path.parent / places.NOTE).exists():
+            why = f"its rows were moved to the cache on {record.meta.host}, and are not in this cache"
         return Answer(suspicion(spike, look, "no row was proven", [why]))
     content, own = trust.opened(capsule.read_bytes())
     if not (own or trusted):
@@ -106,7 +110,8 @@ def _answer(stretch: Stretch, spike: Spike, deadline: float, trusted: bool) -> A
         Report(findings=[answer.finding]).hide_excerpts()
     if proof.kind != "unproven":
         with suppress(OSError):
-            write_atomically(record.path / formats.SPIKE_ANSWER.format(spike.step), msgspec.json.encode(answer))
+            name = Path(record.path.name, formats.SPIKE_ANSWER.format(spike.step))
+            write_atomically(places.for_content(record.path.parent, name), msgspec.json.encode(answer))
     return answer
 
 

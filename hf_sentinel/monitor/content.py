@@ -1,0 +1,68 @@
+"""What becomes of the recorded rows when an attempt ends, and the line that says where they are."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from hf_sentinel.messages import log, survived, warn_of_fault
+from hf_sentinel.ranks import Ranks
+from hf_sentinel.recording import moving, places
+from hf_sentinel.recording.folder import living
+from hf_sentinel.recording.moving import Move
+from hf_sentinel.recording.recorder import Recorder
+from hf_sentinel.report.text import shell_word
+
+
+class Content:
+    def __init__(self, recorder: Recorder, ranks: Ranks, *, holds_rows: bool) -> None:
+        self._holds_rows = holds_rows
+        self._recorder, self._ranks, self._site, self._attempt = recorder, ranks, recorder.site, recorder.attempt
+
+    def after_finishing(self) -> None:
+        def clear(at_work: list[Path]) -> Move:
+            for rank in set(self._rank_folders()).difference(at_work):
+                self._recorder.drop_needless(rank)
+            return self._site.clear(self._attempt, at_work, self._recorder.began)
+
+        self._move(clear)
+
+    def after_a_preflight_stop(self) -> None:
+        self._move(lambda at_work: self._site.withdraw(self._attempt, at_work))
+
+    def after_failing(self) -> None:
+        """The record stays where it is, since the disk of the checkpoints may be the only one that survives."""
+        recorder = self._recorder
+        with survived("the record could not be tidied up"):
+            if not recorder.working:
+                return
+            if recorder.path.parent != self._attempt:
+                moving.publish(self._attempt)
+                moving.publish_report(recorder.folder)
+                moving.keep_the_cap()
+            if self._ranks.leads and self._holds_rows and not self._site.passing:
+                log.info(
+                    "%s holds rows of your data, for the diagnosis. Do not publish it before a run has finished there.",
+                    recorder.folder.path,
+                )
+
+    def _rank_folders(self) -> list[Path]:
+        return places.matching(self._attempt, "rank-*")
+
+    def _move(self, move: Callable[[list[Path]], Move]) -> None:
+        """Ranks that end together leave it to the first on each disk, so that none has to wait for another."""
+        with survived(f"{self._recorder.folder.path} may still hold rows of your data"):
+            if not self._ranks.connected:
+                self._tell(move([record.path for record in living(self._attempt)]))
+            elif all(int(path.name.partition("-")[2]) >= self._ranks.rank for path in self._rank_folders()):
+                self._tell(move([]))
+
+    def _tell(self, move: Move) -> None:
+        folder = self._recorder.folder
+        if move.problem:
+            warn_of_fault(f"rows that {folder.path} held were deleted, as the cache could not take them", move.problem)
+        elif move.destinations:
+            log.info(
+                "the recorded rows and excerpts are in %s, so that the output folder can be published; "
+                "`hf-sentinel diagnose %s` finds them",
+                min(move.destinations) if len(move.destinations) == 1 else min(move.destinations).parent,
+                shell_word(folder.output_dir),
+            )

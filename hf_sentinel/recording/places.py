@@ -1,0 +1,99 @@
+"""Where the files of an attempt really are.
+
+Code names a file by its path in the run folder, which is where it usually lies. An output folder gets published, so
+a file with content may lie in one of two other places: in our cache, or in the shelter of the run folder.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import xxhash
+
+from hf_sentinel.files import cache_dir
+
+ATTEMPT = re.compile(r"attempt-\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
+SHELTER = Path(".cache", "huggingface")
+"""`upload_folder` leaves out a folder of this name, wherever it lies."""
+NOTE = "private.txt"
+"""An attempt that has this file in the run folder may get no more content there."""
+
+
+def private_records() -> Path:
+    return cache_dir().absolute() / "records"
+
+
+def _divided(path: Path) -> tuple[Path, Path] | None:
+    """Into the run folder, and the rest from the attempt's name on."""
+    for attempt in (path, *path.parents):
+        if ATTEMPT.fullmatch(attempt.name):
+            return attempt.parent, path.relative_to(attempt.parent)
+    return None
+
+
+def cached(path: Path) -> Path:
+    """An attempt's name is unique, so its content is found again after the output folder has been moved."""
+    return private_records() / parts[1] if (parts := _divided(path)) else path
+
+
+def sheltered(path: Path) -> Path:
+    return parts[0] / SHELTER / parts[1] if (parts := _divided(path)) else path
+
+
+def candidates(path: Path) -> list[Path]:
+    """The run folder comes last, since it may have a copy without the content."""
+    return [cached(path), sheltered(path), path]
+
+
+def found(path: Path) -> Path:
+    """Where this file or folder is. The path itself if it is nowhere."""
+    return next(filter(os.path.exists, candidates(path)), path)
+
+
+def exists(path: Path) -> bool:
+    return any(map(os.path.exists, candidates(path)))
+
+
+def matching(attempt: Path, pattern: str) -> list[Path]:
+    """The paths in the run folder of those files that match, in whichever place they are."""
+    homes = filter(os.path.isdir, candidates(attempt))
+    return sorted({attempt / path.relative_to(home) for home in homes for path in home.glob(pattern)})
+
+
+def home_of(attempt: Path) -> Path:
+    """The folder that takes the attempt's content from now on."""
+    elsewhere = next(filter(os.path.isdir, candidates(attempt)[:-1]), None)
+    return elsewhere or (cached(attempt) if os.path.exists(attempt / NOTE) else attempt)
+
+
+def for_content(attempt: Path, name: str | Path) -> Path:
+    """Where to write a file or folder that holds content. The folders above it are made."""
+    path = home_of(attempt) / name
+    make_private(path.parent)
+    return path
+
+
+def make_private(folder: Path) -> None:
+    """`mkdir` would give the mode to the last folder only. Those above the run folder or the records are not ours."""
+    if _divided(folder):
+        make_private(folder.parent)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def claim(attempt: Path) -> None:
+    """Have an attempt that lies only in the cache count as one of its run folder."""
+    make_private(cached(attempt))
+    (cached(attempt) / _claim_of(attempt.parent)).touch()
+
+
+def release(attempt: Path) -> None:
+    """The run folder has the attempt now, and it is to go when that is deleted."""
+    (cached(attempt) / _claim_of(attempt.parent)).unlink(missing_ok=True)
+
+
+def claimed(run_folder: Path) -> list[str]:
+    return [path.parent.name for path in private_records().glob(f"attempt-*/{_claim_of(run_folder)}")]
+
+
+def _claim_of(run_folder: Path) -> str:
+    return f"for-{xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(run_folder)))}"

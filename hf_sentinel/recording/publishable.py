@@ -1,0 +1,48 @@
+"""What may stay in an output folder that is published. Any file that is not named here counts as content."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from hf_sentinel.failure import Failure
+from hf_sentinel.recording import formats, sources
+from hf_sentinel.report import Report
+from hf_sentinel.report.quotes import without_content
+
+WITHOUT_CONTENT = {
+    formats.META, formats.STATUS, formats.STEPS, formats.HISTORY, formats.EVENTS, formats.SPIKES, formats.SKIPS,
+    formats.EXIT, formats.FAULT, formats.TERMINATED, formats.STACKS,
+}  # fmt: skip
+"""These hold row numbers, measurements, and the names of files and functions."""
+
+
+def _report(stored: bytes) -> bytes:
+    report = Report.from_json(stored)
+    public = without_content(report)
+    return stored if public == report and stored.strip() == report.to_json().encode() else public.to_json().encode()
+
+
+def _ending(stored: bytes) -> bytes:
+    ending = msgspec.json.decode(stored, type=formats.Ending)
+    if failure := ending.failure:
+        ending.failure = Failure(kind=failure.kind, type=failure.type, site=failure.site)
+    return msgspec.json.encode(ending)
+
+
+_REDUCERS: dict[str, Callable[[bytes], bytes]] = {
+    formats.REPORT: _report,
+    formats.ENDING: _ending,
+    formats.SOURCES: sources.without_datasets,
+}
+
+
+def is_reducible(name: str) -> bool:
+    return name in _REDUCERS
+
+
+def reduced(name: str, stored: bytes) -> bytes | None:
+    """The file without its content. None if it cannot be read, and so might hold anything."""
+    try:
+        return _REDUCERS[name](stored)
+    except ValueError:
+        return None

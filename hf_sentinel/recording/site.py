@@ -1,0 +1,100 @@
+"""Where an attempt is recorded, and what is taken out of its output folder when it ends."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hf_sentinel.recording import formats, moving, places
+from hf_sentinel.recording.folder import RunFolder, living
+from hf_sentinel.recording.moving import Move
+
+
+@dataclass(frozen=True)
+class Site:
+    folder: RunFolder
+    output: Path | None = None
+    """The folder that the user may publish. None if it is not known."""
+    passing: bool = False
+    """A lone evaluate() or predict(). Its output folder may hold a finished model, so it is recorded in the cache."""
+    pushes: bool = False
+    """Trainer uploads the output folder during the run."""
+
+    def open(self, attempt: Path) -> Path:
+        """Make the folder that the attempt is written to."""
+        if self.passing:
+            with suppress(OSError):
+                places.claim(attempt)
+                return places.cached(attempt)
+        home = places.sheltered(attempt) if self.passing or (self.pushes and self._is_pushed) else attempt
+        self.folder.create(home)
+        return home
+
+    @property
+    def _within_output(self) -> Path | None:
+        """The way from the output folder to the run folder."""
+        with suppress(ValueError):
+            return self.output and self.folder.path.resolve().relative_to(self.output.resolve())
+        return None
+
+    @property
+    def _is_pushed(self) -> bool:
+        """Trainer leaves out only what begins with an underscore at the top of the output folder."""
+        return self._within_output is not None and not str(self._within_output).startswith("_")
+
+    def clear(self, attempt: Path, at_work: Collection[Path], began: float) -> Move:
+        """After a run has finished: take the content of every attempt that has ended out of the output folder.
+
+        `at_work` are those ranks of the attempt that have not finished, and `began` is when it did begin.
+        """
+        move = Move(self.output or self.folder.path)
+        found = moving.run_folders_in(self.output) if self.output else ()
+        for folder in {one.path.resolve(): one for one in [*found, self.folder]}.values():
+            for one in folder.attempts():
+                if one == attempt:
+                    move.take(one, but=at_work)
+                elif _is_exposed(one) and not self._goes_on(one, began):
+                    move.take(one)
+            moving.publish_report(folder)
+        moving.keep_the_cap()
+        return move
+
+    def _goes_on(self, attempt: Path, began: float) -> bool:
+        """One on another machine that has been silent since this folder's next attempt began was its predecessor."""
+        followed = attempt.parent == self.folder.path
+        return any(record.is_local or not followed or record.last_sign_of_life > began for record in living(attempt))
+
+    def withdraw(self, attempt: Path, at_work: Collection[Path]) -> Move:
+        """After a stop before the first step: take the attempt's content out, and all of it if it is alone there."""
+        move, alone = Move(self.output or self.folder.path), self._is_alone(attempt)
+        move.take(attempt, but=at_work, leaving_nothing=alone)
+        if alone:
+            (self.folder.path / formats.REPORT).unlink(missing_ok=True)
+            self.remove_if_empty()
+        else:
+            moving.publish_report(self.folder)
+        moving.keep_the_cap()
+        return move
+
+    def remove_if_empty(self) -> None:
+        top = self.output if self.output and self._within_output is not None else self.folder.path.parent
+        moving.remove_empty(self.folder.path.resolve(), up_to=top.resolve())
+
+    def _is_alone(self, attempt: Path) -> bool:
+        """Whether the output folder would be empty without this attempt."""
+        if (way := self._within_output) is None:
+            return False
+        above = self.folder.path.resolve().parents
+        ours = {attempt.name, formats.REPORT, formats.GITIGNORE, places.SHELTER.parts[0]}
+        with suppress(OSError):
+            return (
+                all(len(os.listdir(above[level])) == 1 for level in range(len(way.parts)))
+                and set(os.listdir(self.folder.path)) <= ours
+                and not any(_is_exposed(one) for one in self.folder.attempts() if one != attempt)
+            )
+        return False
+
+
+def _is_exposed(attempt: Path) -> bool:
+    return attempt.is_dir() or places.sheltered(attempt).is_dir()

@@ -1,0 +1,77 @@
+"""Taking the user's data out of a report. Our own wording puts names in double quotes, and data as `repr` does."""
+
+import copy
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from hf_sentinel.report.data import Report
+
+R = TypeVar("R", bound="Report")
+_HIDDEN = "'…'"
+_EXCEPTION = re.compile(r"\b(?:[A-Z]\w*[a-z]\w*|\w+error|timeout): ")
+"""The name of an exception's class. What follows it is not our wording."""
+_AS_REPR = re.compile(
+    r"""
+    (?P<name>"[^"']*")
+    | (?<!\w)b?'(?:[^'\\]|\\.)*(?:'|$)
+    | (?<!\w)b?"(?:[^"\\]|\\.)*(?:"|$)
+    """,
+    re.VERBOSE,
+)
+"""`repr` uses double quotes only for text that holds an apostrophe."""
+_QUOTES = "'\"“”‘’«»"
+_FROM_THE_FIRST_QUOTE = re.compile(rf"(?<!\w)b?[{_QUOTES}].*", re.DOTALL)
+_AFTER_THE_LAST_QUOTE = re.compile(rf"\S[{_QUOTES}](?!\w)([^{_QUOTES}…]*)$")
+_MANY_NUMBERS = re.compile(r"(?:-?\d[\d.e+-]*(?:,\s*|\s+)){6,}-?\d[\d.e+-]*")
+"""More than a shape has."""
+_LEFT_OUT = "its details may quote the data, so they are only on the machine that ran it"
+
+
+def unquoted(text: str) -> str:
+    """Without the data that it quotes."""
+    ours, theirs = _divided(text)
+    return _AS_REPR.sub(lambda match: match["name"] or _HIDDEN, ours) + unquoted_exception(theirs)
+
+
+def exception_unquoted(text: str) -> str:
+    """For a sentence whose own quotes are code or paths."""
+    ours, theirs = _divided(text)
+    return ours + unquoted_exception(theirs)
+
+
+def unquoted_exception(message: str) -> str:
+    """Its quotes need not be escaped or paired, so all that lies between the first and the last goes."""
+
+    def hide(match: re.Match[str]) -> str:
+        rest = _AFTER_THE_LAST_QUOTE.search(match[0])
+        return _HIDDEN + (rest[1] if rest else "")
+
+    return _MANY_NUMBERS.sub("…", _FROM_THE_FIRST_QUOTE.sub(hide, message))
+
+
+def _divided(text: str) -> tuple[str, str]:
+    """Into our wording, and the message of the first exception that it cites."""
+    end = match.end() if (match := _EXCEPTION.search(text)) else len(text)
+    quote = next((one for one in _AS_REPR.finditer(text) if one.start() < end < one.end()), None)
+    end = quote.start() if quote else end
+    return text[:end], text[end:]
+
+
+def without_content(report: R) -> R:
+    """A copy that may be published. An exception may hold data without quoting it, so none of its message stays."""
+
+    def ours(text: str) -> str:
+        wording, cited = _divided(text)
+        return wording + "…" * bool(cited)
+
+    public = copy.deepcopy(report)
+    public.hide_excerpts()
+    public.rewrite(ours)
+    for finding in public.findings:
+        finding.examples = [replace(one, detail="") for one in finding.examples]
+    if found := public.diagnosis:
+        found.cause, found.evidence, found.stack = _LEFT_OUT, [], None
+        found.failure = found.failure and found.failure.partition(":")[0]
+    return public
