@@ -103,6 +103,26 @@ def test_a_signal_is_passed_on_and_only_the_jobs_own_processes_are_ended(tmp_pat
     bystander.kill(), bystander.wait()
 
 
+@pytest.mark.parametrize("code", [0, 3])
+def test_a_job_that_the_command_leaves_running_goes_on_and_can_still_print(tmp_path, code):
+    upload = "until test -e go; do sleep 0.05; done; echo sent; echo done >&2; touch uploaded"
+    command = [*SENTINEL, "run", "--hang-timeout", "600", "--", "sh", "-c", f"({upload}) & exit {code}"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+        assert job.wait(60) == bool(code)
+        (tmp_path / "go").touch()
+        printed, warned = job.communicate(timeout=60)
+    assert printed.endswith("sent\n") and warned.endswith("done\n") and (tmp_path / "uploaded").exists()
+    assert code or (printed, warned) == ("sent\n", "done\n")
+
+
+def test_what_a_failed_start_left_running_is_named_and_ended_before_a_restart(tmp_path):
+    shell = "test -e pid && exit; sleep 600 & echo $! > pid; exit 3"
+    result = supervised("--restarts", 1, "--", "sh", "-c", shell, cwd=tmp_path)
+    left = int((tmp_path / "pid").read_text())
+    assert result.returncode == 0 and f"left running: sleep ({left})" in result.stderr
+    assert not psutil.pid_exists(left) or psutil.Process(left).status() == psutil.STATUS_ZOMBIE
+
+
 def test_repeats_are_counted_by_signature(tmp_path):
     shell = "echo >> runs; case $(wc -l < runs) in 2|4) kill -SEGV $$;; 5) exit 3;; esac"
     result = json.loads(supervised("--repeat", 6, "--format", "json", "--", "sh", "-c", shell, cwd=tmp_path).stdout)

@@ -25,6 +25,7 @@ def to_arguments(args: TrainingArguments) -> None:
     """For a start that is thrown away, before the arguments are completed."""
     if job := Job.current():
         steering.publish_nothing(args)
+        steering.never_push()
         if rerun := job.plan().rerun:
             steering.write_to(args, rerun.output_dir)
         elif rehearsal := job.plan().rehearsal:
@@ -49,9 +50,13 @@ def to_trainer(trainer: Trainer) -> None:
 
 
 def to_update() -> None:
-    """Before each step of any optimizer, in a rehearsal."""
-    if job := Job.current():
+    """Before each step of any optimizer, in a rehearsal or under `--preflight-only`."""
+    if not (job := Job.current()):
+        return
+    if job.plan().rehearsal:
         rehearsing.before_update(job)
+    elif not steering.will_end_at_first_fetch():
+        rehearsing.refuse(job, "the command updates weights outside a Trainer's train(), and was ended there")
 
 
 def _preflight(job: Job, trainer: Trainer, obstacle: Exception | None) -> NoReturn:

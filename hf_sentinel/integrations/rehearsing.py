@@ -19,7 +19,6 @@ _rehearser: Rehearser | None = None
 
 def to_arguments(job: Job, plan: Rehearsal, args: TrainingArguments) -> None:
     args.output_dir = Scratch(job.path, plan.name).in_place_of(args.output_dir or steering.DEFAULT_OUTPUT)
-    steering.never_push()
     if plan.fitting and plan.fitting.split == "train":
         steering.accumulate(args)  # The advice will, and then gradients are held through a forward pass.
 
@@ -28,15 +27,15 @@ def rehearse(job: Job, plan: Rehearsal, trainer: Trainer, train: steering.Train,
     global _rehearser
 
     def attempt() -> Attempt:
-        return attempt_of(trainer) or _refuse(job, "Sentinel could not follow this Trainer")
+        return attempt_of(trainer) or refuse(job, "Sentinel could not follow this Trainer")
 
-    sentinel = sentinel_of(trainer) or _refuse(job, "the script has removed Sentinel from its Trainer")
+    sentinel = sentinel_of(trainer) or refuse(job, "the script has removed Sentinel from its Trainer")
     _rehearser = Rehearser(
         adapter_for(trainer),
         plan,
         job.path,
         attempt=attempt,
-        refuse=lambda reason: _refuse(job, reason),
+        refuse=lambda reason: refuse(job, reason),
         excerpts=sentinel.config.excerpts,
     )
     _rehearser.rehearse(train, checkpoint)
@@ -45,10 +44,10 @@ def rehearse(job: Job, plan: Rehearsal, trainer: Trainer, train: steering.Train,
 def before_update(job: Job) -> None:
     """A loop that the rehearsal does not steer would train all night, and overwrite what it liked."""
     if not (_rehearser and _rehearser.is_stepping):
-        _refuse(job, _OWN_LOOP)
+        refuse(job, _OWN_LOOP)
 
 
-def _refuse(job: Job, reason: str) -> NoReturn:
+def refuse(job: Job, reason: str) -> NoReturn:
     with suppress(SystemExit):
         job.refuse(reason)
     end_process(1)

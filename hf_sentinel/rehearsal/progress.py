@@ -89,6 +89,11 @@ class Progress(msgspec.Struct, kw_only=True):
         write_atomically(folder / f"progress-{self.rank}.json", json.dumps(msgspec.to_builtins(self)).encode())
 
 
+def has_read_training_rows(preflight: Report) -> bool:
+    """A preflight that has not is no pass, whatever else it has read."""
+    return any(split.name == "train" and split.checked for split in preflight.splits)
+
+
 def progress_files(folder: Path) -> list[Path]:
     return list(folder.glob("progress-*.json"))
 

@@ -20,7 +20,7 @@ from hf_sentinel.probe.step import Batch
 from hf_sentinel.rehearsal import saving
 from hf_sentinel.rehearsal.evaluation import Evaluation
 from hf_sentinel.rehearsal.journal import Journal
-from hf_sentinel.rehearsal.progress import Fitting, Progress, Rehearsal, progress_files
+from hf_sentinel.rehearsal.progress import Fitting, Progress, Rehearsal, has_read_training_rows, progress_files
 from hf_sentinel.rehearsal.resources import wait_for
 from hf_sentinel.rehearsal.scratch import Scratch
 from hf_sentinel.rehearsal.steps import Stepper
@@ -148,9 +148,12 @@ class Rehearser:
         journal.begin("preflight")
         if (report := attempt.endings.report).splits:
             journal.progress.preflight = report
+        if has_read_training_rows(report):
             journal.passed(headline(report))
         else:
-            journal.left_out("preflight", "it read no rows" if attempt.config.preflight else "it is turned off")
+            journal.left_out(
+                "preflight", "it read no training rows" if attempt.config.preflight else "it is turned off"
+            )
 
     def _after_step(self, milestones: Milestones) -> None:
         if not (run := self._run):

@@ -1,5 +1,6 @@
-"""One start of the supervised command, from launch until its last process is gone."""
+"""One start of the supervised command, from its launch to its end."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -14,12 +15,13 @@ import psutil
 
 from hf_sentinel import process
 from hf_sentinel.files import write_atomically
-from hf_sentinel.messages import InputError
+from hf_sentinel.messages import InputError, listed, log, printable
 from hf_sentinel.recording import formats
 from hf_sentinel.recording.folder import records_of
 from hf_sentinel.supervisor import hangs
 from hf_sentinel.supervisor.job import VARIABLE, Job, Plan, Registered
 from hf_sentinel.supervisor.output import Clues, Relay
+from hf_sentinel.supervisor.shield.in_kernel import Shield
 
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2")
@@ -34,6 +36,9 @@ class Outcome:
     """We were told to end, so nothing is restarted."""
     last_error: str = ""
     attempts: list[Registered] = field(default_factory=list)
+    left_running: set[psutil.Process] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    """For a start that is thrown away, what a report must say about its writes."""
 
     @property
     def failed(self) -> bool:
@@ -46,31 +51,38 @@ def run_once(
     """`quiet` sends the command's stdout to stderr, to keep ours for a report."""
     clues, kills_before = Clues(), process.oom_kills()
     relays = [Relay(2, clues), *([Relay(1, None)] if hang_timeout else [])]
+    shield = Shield(str(job.path), job.note_refusal)
+    launch = functools.partial(
+        subprocess.Popen, plan.command, env=job.prepare(plan), cwd=folder, stderr=relays[0].child_end,
+        stdout=relays[-1].child_end if hang_timeout or quiet else None,
+    )  # fmt: skip
     try:
-        child = subprocess.Popen(
-            plan.command, env=job.prepare(plan), cwd=folder, stderr=relays[0].child_end,
-            stdout=relays[-1].child_end if hang_timeout or quiet else None,
-        )  # fmt: skip
+        child = shield.start(launch) if plan.is_thrown_away else launch()
     except OSError as error:
+        shield.close()
         raise InputError(f"cannot run {plan.command[0]!r}: {error.strerror}. Check the command after `--`.") from None
     finally:
         for relay in relays:
             relay.start()
     own: set[psutil.Process] = set()
-    hang = None
+    hang, ends_all = None, True
     try:
         with _signals_passed_to(child) as received:
-            while child.poll() is None and not hang:
+            while child.poll() is None and not hang and not (plan.is_thrown_away and job.refusal()):
                 own = {member for member in own if member.is_running()} | set(process.family(child.pid))
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(0.5)
                 if hang_timeout and child.poll() is None:
                     hang = hangs.check(job, hang_timeout, max(relay.last_output for relay in relays))
+        ends_all = bool(hang or received or plan.is_thrown_away)
     finally:
-        _end(own | _marked(job), gently=not hang)
+        own |= _marked(job)
+        if ends_all or child.returncode:
+            _end(own if ends_all else own & _ranks(job), gently=not hang)
         child.wait()
+        left_running, spared = _living(own), shield.close()
         for relay in relays:
-            relay.finish()
+            relay.finish(is_held=bool(left_running))
     name, kills = clues.signal or process.fatal_signal(child.returncode), process.oom_kills()
     description = process.describe_exit(child.returncode) + (
         f", after a process died of {clues.signal}" if clues.signal else ""
@@ -86,10 +98,42 @@ def run_once(
         interrupted=bool(received),
         last_error=clues.last_error,
         attempts=job.attempts(),
+        left_running=left_running,
+        notes=_notes_on_writes(job, spared),
     )
     if outcome.attempts:
         _leave_note(outcome.attempts[-1].attempt, seen, hang)
     return outcome
+
+
+def end_what_was_left(outcome: Outcome) -> None:
+    """Before the command starts again after a failure, since those processes may hold its devices or ports."""
+    names = []
+    for member in outcome.left_running:
+        with suppress(psutil.Error):
+            names.append(printable(f"{member.name()} ({member.pid})"))
+    if names:
+        log.warning("ending what the command left running: %s", listed(sorted(names)))
+        _end(outcome.left_running, gently=True)
+
+
+def _ranks(job: Job) -> set[psutil.Process]:
+    """The processes that still train, with their children. Ranks can outlive a launcher that has failed."""
+    ranks: set[psutil.Process] = set()
+    for registered in job.attempts():
+        with suppress(InputError):
+            for record in records_of(registered.attempt):
+                ranks.update(process.family(record.meta.pid) if record.alive and not record.ending else ())
+    return ranks
+
+
+def _notes_on_writes(job: Job, spared: list[str]) -> list[str]:
+    notes = []
+    if spared:
+        notes.append(f"the real run will change {printable(listed(spared, 5))}; this time those writes were set aside")
+    if job.was_unshielded:
+        notes.append("on this system your files were shielded only from writes by Python, torch.save and safetensors")
+    return notes
 
 
 def _leave_note(attempt: Path, seen: formats.Exit, hang: hangs.Hang | None) -> None:
@@ -141,16 +185,18 @@ def _marked(job: Job) -> set[psutil.Process]:
     return found
 
 
-def _end(processes: set[psutil.Process], *, gently: bool) -> None:
-    def living() -> list[psutil.Process]:
-        alive = []
-        for member in processes:
-            with suppress(psutil.Error):
-                alive += [member] if process.running(member.pid, member.create_time()) else []
-        return alive
+def _living(processes: set[psutil.Process]) -> set[psutil.Process]:
+    alive = set()
+    for member in processes:
+        with suppress(psutil.Error):
+            if process.running(member.pid, member.create_time()):
+                alive.add(member)
+    return alive
 
+
+def _end(processes: set[psutil.Process], *, gently: bool) -> None:
     for end in ([lambda some: process.send(some, signal.SIGTERM)] if gently else []) + [process.kill]:
-        end(living())
+        end(_living(processes))
         deadline = time.monotonic() + _GRACE_SECONDS
-        while living() and time.monotonic() < deadline:
+        while _living(processes) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,10 +16,15 @@ from hf_sentinel.files import write_atomically
 from hf_sentinel.recording.places import exists
 from hf_sentinel.rehearsal.progress import Rehearsal
 from hf_sentinel.report import Report
+from hf_sentinel.supervisor.shield.ownership import Ownership
 
 VARIABLE = "HF_SENTINEL_JOB"
 _STARTUP = Path(__file__).parents[1] / "trainers" / "startup.py"
-_PLAN, _OUTPUTS, _REFUSALS = "sentinel-plan.json", "outputs", "refusals"  # The start-up file uses these too.
+_SHIELD = Path(__file__).with_name("shield")
+# The start-up file uses these names too.
+_PLAN, _OUTPUTS, _REFUSALS, _UNSHIELDED = "sentinel-plan.json", "outputs", "refusals", "unshielded"
+_SHIELD_COPY = "_sentinel_shield"
+_IGNORES_PYTHONPATH = re.compile(r"(-[XW] \S+ |-[XW]\S+ |-[bBdOPqsuv]+ )*-[bBdOPqsuv]*[IES]")
 _runs_begun = 0
 _output: str | None = None
 
@@ -47,12 +53,21 @@ class Plan(msgspec.Struct, kw_only=True):
     set_aside: dict[int, dict[str, dict[int, str]]] = {}
     """By the run's place in the script and by split: each row with the reason."""
 
+    @property
+    def is_thrown_away(self) -> bool:
+        return bool(self.preflight_only or self.rerun or self.rehearsal)
+
 
 class Registered(NamedTuple):
     run: int
     attempt: Path
     output: str | None
     """The output folder, if the run is one that a restart can resume."""
+
+
+def ignores_pythonpath(command: list[str]) -> bool:
+    """Such a Python does not run our start-up file."""
+    return bool(_IGNORES_PYTHONPATH.match(" ".join(command[1:])))
 
 
 class Job:
@@ -64,7 +79,13 @@ class Job:
     def new(cls) -> Iterator["Job"]:
         with tempfile.TemporaryDirectory(prefix="hf-sentinel-job-") as folder:
             shutil.copyfile(_STARTUP, Path(folder, "sitecustomize.py"))  # Python imports it in every process.
-            yield cls(Path(folder))
+            Path(folder, _SHIELD_COPY).mkdir()
+            for name in ("__init__.py", "ownership.py", "in_python.py"):
+                shutil.copyfile(_SHIELD / name, Path(folder, _SHIELD_COPY, name))
+            try:
+                yield cls(Path(folder))
+            finally:
+                Ownership(folder).remove_what_was_made()
 
     @classmethod
     def current(cls) -> "Job | None":
@@ -120,12 +141,20 @@ class Job:
 
     def refuse(self, reason: str) -> NoReturn:
         """End this process, which cannot do what the plan asks, and the job with it."""
+        self.note_refusal(reason)
+        raise SystemExit(1)
+
+    def note_refusal(self, reason: str) -> None:
         with open(self.path / _REFUSALS, "a") as file:
             file.write(json.dumps(reason) + "\n")
-        raise SystemExit(1)
 
     def refusal(self) -> str | None:
         return next(iter(self._lines(_REFUSALS)), None)
+
+    @property
+    def was_unshielded(self) -> bool:
+        """Whether a Python process had to watch its own writes, since the kernel did not hold them."""
+        return bool(self._lines(_UNSHIELDED))
 
     def _lines(self, name: str) -> list[str]:
         with suppress(FileNotFoundError):

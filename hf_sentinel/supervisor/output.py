@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +15,14 @@ _LONGEST_LINE = 1 << 14
 _MOST_ASSERTS = 3
 _LAUNCHER_CODE = re.compile(r"failed \(exitcode: (-?\d{1,10})\)|returned non-zero exit status (\d{1,10})")
 _LAUNCHER_SIGNAL = re.compile(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]{2,8})")
+_PASS_ON = """
+import contextlib, os
+with contextlib.suppress(OSError):
+    while data := os.read(0, 1 << 16):
+        with contextlib.suppress(OSError):
+            while data:
+                data = data[os.write(1, data) :]
+"""
 
 
 class Clues:
@@ -47,7 +56,7 @@ class Relay:
 
     def __init__(self, target: int, clues: Clues | None) -> None:
         self._target, self._clues = target, clues
-        self.last_output = time.time()
+        self.last_output, self._is_handed_over = time.time(), False
         if os.isatty(target) and sys.platform != "win32":
             import termios
             import tty
@@ -65,7 +74,7 @@ class Relay:
 
     def _pump(self) -> None:
         with suppress(OSError):  # A terminal signals its end with an error.
-            while data := os.read(self._source, 1 << 16):
+            while not self._is_handed_over and (data := os.read(self._source, 1 << 16)):
                 self.last_output = time.time()
                 if self._clues:
                     self._clues.feed(data)
@@ -74,7 +83,17 @@ class Relay:
                         data = data[os.write(self._target, data) :]
         if self._clues:
             self._clues.feed(b"\n")
-        os.close(self._source)
 
-    def finish(self) -> None:
-        self._thread.join(5)
+    def finish(self, *, is_held: bool) -> None:
+        """`is_held` says that a process which may write to the stream lives on.
+
+        Such a process would die of a broken pipe once we exit, so a small one of ours stays as long as it does.
+        """
+        self._thread.join(0.5 if is_held else 5)
+        if self._thread.is_alive():
+            self._is_handed_over = True
+            subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _PASS_ON],
+                stdin=self._source, stdout=self._target, stderr=subprocess.DEVNULL, start_new_session=True,
+            )  # fmt: skip
+        os.close(self._source)

@@ -15,8 +15,7 @@ from hf_sentinel.rehearsal.words import in_bytes
 from hf_sentinel.report import Check, Diagnosis, Report
 from hf_sentinel.supervisor.child import run_once
 from hf_sentinel.supervisor.fitting import what_fits
-from hf_sentinel.supervisor.job import Job, Plan
-from hf_sentinel.supervisor.rerun import ignores_pythonpath
+from hf_sentinel.supervisor.job import Job, Plan, ignores_pythonpath
 from hf_sentinel.supervisor.restarts import report_on
 
 _ENVIRONMENT = {"HF_SENTINEL_DISABLE": "0", "WANDB_MODE": "disabled"}
@@ -34,6 +33,7 @@ class _Start(NamedTuple):
     ranks: list[Progress]
     failure: Report | None
     """The usual diagnosis."""
+    notes: list[str]
 
 
 def rehearse(command: list[str], hang_timeout: float | None) -> Report:
@@ -55,7 +55,7 @@ def rehearse(command: list[str], hang_timeout: float | None) -> Report:
     report = _report(first, progress, name)
 
     def attempt(fitting: Fitting) -> int | None:
-        ranks, failure = _start(command, Rehearsal(name, fitting), hang_timeout)
+        ranks, failure, _ = _start(command, Rehearsal(name, fitting), hang_timeout)
         known = {finding.rule for finding in report.findings}
         report.findings += [finding for rank in ranks[:1] for finding in rank.findings if finding.rule not in known]
         passed = min((rank.fitted for rank in ranks), default=0)
@@ -81,16 +81,16 @@ def _start(command: list[str], rehearsal: Rehearsal, hang_timeout: float | None)
             if outcome.interrupted:
                 raise InputError("the rehearsal was told to end before it was over")
             if reason := job.refusal():
-                raise InputError(f"nothing was rehearsed: {reason}")
+                raise InputError(f"nothing was rehearsed: {printable(reason)}")
             if not ranks and outcome.failed and not rehearsal.fitting:
                 told = f"the command ended with {outcome.exit.description} before any Trainer began to train"
                 if large := scratch.left_out():
                     told += f". It ran on a copy of its output folder, which had no room for {listed(large, 3)}"
                 raise InputError(f"{told}; see its output")
             if all(rank.finished for rank in ranks):
-                return _Start(ranks, None)
+                return _Start(ranks, None, outcome.notes)
             vanished = Diagnosis(verdict="inconclusive", cause="the command ended in the middle of the rehearsal")
-            return _Start(ranks, report_on(outcome) or Report(diagnosis=vanished))
+            return _Start(ranks, report_on(outcome) or Report(diagnosis=vanished), outcome.notes)
         finally:
             scratch.remove()
 
@@ -131,7 +131,7 @@ def _report(start: _Start, progress: Progress, name: str) -> Report:
     report.machine = checks + [check for check in report.machine if check.status == "problem"]
     report.findings += progress.findings
     report.gaps += progress.gaps
-    report.notes.append("only the command's first train() was rehearsed, and nothing that comes after it")
+    report.notes += [*start.notes, "only the command's first train() was rehearsed, and nothing that comes after it"]
     report.status = None
     return report
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from hf_sentinel.diagnosis.crash import first_crashes
 from hf_sentinel.messages import InputError, listed, log
 from hf_sentinel.recording.folder import records_of
-from hf_sentinel.supervisor.child import Outcome, run_once
+from hf_sentinel.supervisor.child import Outcome, end_what_was_left, run_once
 from hf_sentinel.supervisor.job import Job, Plan
 
 
@@ -50,6 +50,8 @@ def repeat(command: list[str], times: int, hang_timeout: float | None) -> Tally:
             tally.runs += 1
             if failure := _signature(outcome):
                 tally.failures[failure[0]].append(failure[1])
+            if failure and number < times:
+                end_what_was_left(outcome)
     return tally
 
 

@@ -1,6 +1,5 @@
 """The last rung of the ladder: the user's own command, up to the step that failed, with its outputs redirected."""
 
-import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +9,16 @@ import msgspec
 from hf_sentinel.diagnosis import verdicts
 from hf_sentinel.diagnosis.crash import first_crashes
 from hf_sentinel.diagnosis.incident import Incident
-from hf_sentinel.messages import InputError, log
+from hf_sentinel.messages import InputError, log, printable
 from hf_sentinel.recording import formats, places
 from hf_sentinel.recording import trust as signing
 from hf_sentinel.recording.folder import RunFolder, records_of
 from hf_sentinel.recording.record import Record
 from hf_sentinel.report import Report, secrets
 from hf_sentinel.supervisor.child import run_once
-from hf_sentinel.supervisor.job import Job, Plan, Rerun
+from hf_sentinel.supervisor.job import Job, Plan, Rerun, ignores_pythonpath
 from hf_sentinel.supervisor.restarts import report_on
-
-_IGNORES_PYTHONPATH = re.compile(r"(-[XW] \S+ |-[XW]\S+ |-[bBdOPqsuv]+ )*-[bBdOPqsuv]*[IES]")
+from hf_sentinel.supervisor.shield.ownership import Ownership
 
 
 def run_again(attempt: Path, report: Report, *, trust: bool) -> Report:
@@ -36,9 +34,10 @@ def run_again(attempt: Path, report: Report, *, trust: bool) -> Report:
     log.info("running the command again up to step %d, with its output in %s", step, scratch)
     with Job.new() as job:
         plan = Plan(command=command.words, environment=_privacy(record), rerun=Rerun(str(scratch), step, checkpoint))
+        Ownership(str(job.path)).note("cache", str(scratch))  # The record of a second failure is kept.
         outcome = run_once(job, plan, folder=command.folder, quiet=True)
         if reason := job.refusal():
-            raise InputError(f"the command could not be run again: {reason}")
+            raise InputError(f"the command could not be run again: {printable(reason)}")
         again = report_on(outcome)
     if again and again.diagnosis and outcome.attempts:
         report = again
@@ -56,13 +55,10 @@ def run_again(attempt: Path, report: Report, *, trust: bool) -> Report:
         report.diagnosis.next = (
             "hf-sentinel run --repeat 10 -- COMMAND  # to see whether it follows the step, the rows or neither"
         )
+    report.notes += outcome.notes
     with suppress(OSError):
         RunFolder(attempt.parent).save(report, attempt)
     return report
-
-
-def ignores_pythonpath(command: list[str]) -> bool:
-    return bool(_IGNORES_PYTHONPATH.match(" ".join(command[1:])))
 
 
 def _privacy(record: Record) -> dict[str, str]:

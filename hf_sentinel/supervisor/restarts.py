@@ -6,9 +6,10 @@ from contextlib import suppress
 from hf_sentinel.diagnosis.post_mortem import examine
 from hf_sentinel.messages import InputError, listed, log, printable
 from hf_sentinel.recording.folder import records_of
+from hf_sentinel.rehearsal.progress import has_read_training_rows
 from hf_sentinel.report import Diagnosis, Report
-from hf_sentinel.supervisor.child import Outcome, run_once
-from hf_sentinel.supervisor.job import Job, Plan
+from hf_sentinel.supervisor.child import Outcome, end_what_was_left, run_once
+from hf_sentinel.supervisor.job import Job, Plan, ignores_pythonpath
 from hf_sentinel.supervisor.resuming import CannotResume, Checkpoints
 
 _REPLAY_SECONDS = 300
@@ -38,15 +39,24 @@ def report_on(outcome: Outcome) -> Report | None:
 
 
 def preflight_only(command: list[str]) -> Report:
+    if ignores_pythonpath(command):
+        raise InputError("Python started with -I, -E or -S cannot be checked: it would train for real. Run it without.")
     with Job.new() as job:
         outcome = run_once(job, Plan(command=command, preflight_only=True), quiet=True)
-        if report := job.preflight():
-            return report
-        if reason := job.refusal():
-            raise InputError(f"nothing was checked: {reason}")
-    raise InputError(
-        f"the command ended with {outcome.exit.description} before any Trainer began to train, so nothing was checked"
-    )
+        report, reason = job.preflight(), job.refusal()
+    if reason:
+        raise InputError(f"nothing was checked: {printable(reason)}")
+    if not report:
+        ending = outcome.exit.description
+        raise InputError(f"the command ended with {ending} before any Trainer began to train, so nothing was checked")
+    if report.ok and not has_read_training_rows(report):
+        why = "; ".join([*report.gaps, *report.notes]) or "the trainer has none that can be read ahead"
+        raise InputError(
+            f"no training row was checked: {why}. Use `hf-sentinel run --rehearse` to try the first batches, or "
+            "`hf-sentinel preflight` on the data's files."
+        )
+    report.notes += outcome.notes
+    return report
 
 
 def supervise(command: list[str], *, restarts: int, hang_timeout: float | None, show: Callable[[Report], None]) -> bool:
@@ -71,6 +81,7 @@ def supervise(command: list[str], *, restarts: int, hang_timeout: float | None, 
                 log.error("not restarting: %s", reason)
                 return False
             if left:
+                end_what_was_left(outcome)
                 try:
                     plan.resumes = checkpoints.resumes(outcome.attempts, _bad_step(report))
                 except CannotResume as error:

@@ -15,9 +15,12 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any, NoReturn
 
 _JOB = os.path.dirname(__file__)
 _PLAN = "sentinel-plan.json"
+_SHIELD = "_sentinel_shield"
+_ownership: Any = None
 
 
 def _note(name: str, text: str) -> None:
@@ -63,6 +66,8 @@ def _hook_arguments(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def complete(self):  # type: ignore[no-untyped-def]
+        if _ownership and self.output_dir:
+            _ownership.note("work", self.output_dir)
         if _is_thrown_away():
             _attach(lambda attach: attach.to_arguments(self))
         original(self)
@@ -71,11 +76,11 @@ def _hook_arguments(module: ModuleType) -> None:
 
 
 def _hook_optimizers(module: ModuleType) -> None:
-    if _plan["rehearsal"]:
+    if _plan["rehearsal"] or _plan["preflight_only"]:
         module.register_optimizer_step_pre_hook(lambda *_: _attach(lambda attach: attach.to_update()))
 
 
-_HOOKS = {
+_HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "transformers.trainer": _hook_trainer,
     "transformers.training_args": _hook_arguments,
     "torch.optim.optimizer": _hook_optimizers,
@@ -96,6 +101,26 @@ class _AfterImport:
         return spec
 
 
+def _refuse(reason: str) -> NoReturn:
+    _note("refusals", reason)
+    os._exit(1)
+
+
+def _shield_files() -> None:
+    """The kernel holds the calls of the supervisor's descendants where it can. Any other process watches itself."""
+    global _ownership
+    _ownership = importlib.import_module(f"{_SHIELD}.ownership").Ownership(_JOB)
+    _ownership.note_surroundings()
+    _HOOKS["huggingface_hub.constants"] = lambda _: _ownership.note_surroundings()
+    try:
+        os.rmdir(os.path.join(_JOB, "is-shielded"))
+    except OSError:
+        _note("unshielded", sys.executable)
+        shield = importlib.import_module(f"{_SHIELD}.in_python").PythonShield(_ownership, _refuse)
+        _HOOKS.update({"safetensors": shield.watch_safetensors, "torch.serialization": shield.watch_torch})
+        sys.addaudithook(shield.audit)
+
+
 def _run_shadowed_sitecustomize() -> None:
     others = [entry for entry in sys.path if not os.path.exists(os.path.join(entry, _PLAN))]
     if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others)) and spec.loader:
@@ -103,8 +128,10 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    if os.environ.get("HF_SENTINEL_JOB"):
+    if os.environ.get("HF_SENTINEL_JOB") and os.path.exists(os.path.join(_JOB, _PLAN)):
         with open(os.path.join(_JOB, _PLAN), "rb") as _file:
             _plan = json.load(_file)
+        if _is_thrown_away():
+            _shield_files()
         sys.meta_path.insert(0, _AfterImport())
     _run_shadowed_sitecustomize()

@@ -17,6 +17,7 @@ from hf_sentinel.patches import Patches
 DEFAULT_OUTPUT = "trainer_output"
 Train = Callable[[str | bool | None], object]
 """Trains from a checkpoint, from the beginning if given False, or from where the script said if given None."""
+_setting_up: list[Trainer] = []
 
 
 @functools.cache
@@ -63,6 +64,7 @@ def end_at_first_fetch(trainer: Trainer, end: Callable[[Exception | None], NoRet
         removed.extend(callback for callback in handler.callbacks if isinstance(callback, without))
         handler.callbacks = [callback for callback in handler.callbacks if callback not in removed]
         trainer.args.eval_on_start = False
+        _setting_up.append(trainer)
         hooks.enter_context(register_optimizer_step_pre_hook(lambda *_: finish()))
         try:
             original(*args, **kwargs)
@@ -72,6 +74,11 @@ def end_at_first_fetch(trainer: Trainer, end: Callable[[Exception | None], NoRet
 
     patches.around(handler, "on_epoch_begin", epoch_begins)
     patches.around(trainer, "train", train)
+
+
+def will_end_at_first_fetch() -> bool:
+    """Whether a `train()` is under way that `end_at_first_fetch` will end."""
+    return bool(_setting_up)
 
 
 def publish_nothing(args: TrainingArguments) -> None:

@@ -1,0 +1,1 @@
+"""Keeping a start that is thrown away from changing the user's files."""

@@ -1,0 +1,148 @@
+"""Which files are the user's, and which a start that is thrown away may change.
+
+The supervisor copies this file into the job's folder for the command's Python, which may be older than ours and may
+lack our package. So it uses the standard library alone.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal
+
+Kind = Literal["cache", "work", "made"]
+_JOURNAL = "ownership"
+_CACHE_VARIABLES = (
+    "HF_SENTINEL_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE", "MODELSCOPE_CACHE", "CUDA_CACHE_PATH",
+    "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "UV_CACHE_DIR",
+)  # fmt: skip
+# These variables are often set to a whole disk, so only the libraries' own folders in it count.
+_CACHES_WITHIN = {
+    "HF_HOME": ("hub", "datasets", "modules", "metrics", "xet", "sentinel"),
+    "TORCH_HOME": ("hub",),
+    "XDG_CACHE_HOME": ("huggingface", "torch", "torch_extensions", "modelscope", "uv"),
+}
+_CACHE_NAMES = ("__pycache__", ".triton", ".nv", ".locks", "models--", "datasets--", "kernels--", "torchinductor_")
+
+
+class Ownership:
+    """Every process of the job has its own instance. They agree through a journal in the job's folder."""
+
+    def __init__(self, job: str) -> None:
+        self._job = os.path.realpath(job)
+        self._journal, self._read = os.path.join(self._job, _JOURNAL), 0
+        self._places: dict[str, Kind] = {}
+        self._made: set[str] = set()
+        self._streams: list[os.stat_result] = []
+        for stream in (1, 2):
+            with suppress(OSError):
+                self._streams.append(os.fstat(stream))
+
+    def note_surroundings(self) -> None:
+        """Note the caches that this process's environment names. A script may change it before its imports."""
+        variables = {"XDG_CACHE_HOME": "~/.cache", **os.environ}
+        caches = [variables[name] for name in _CACHE_VARIABLES if variables.get(name)]
+        for name, folders in _CACHES_WITHIN.items():
+            caches += [os.path.join(variables[name], folder) for folder in folders if variables.get(name)]
+        for folder in (".", "~"):
+            self.note("work", folder)
+        for folder in caches:
+            self.note("cache", folder)
+
+    def note(self, kind: Kind, folder: str) -> None:
+        """Anything in a "cache" may change and is kept. A "work" folder is the user's even if it lies in a cache."""
+        path = os.path.realpath(os.path.expanduser(folder))
+        self._catch_up()
+        if path not in self._places:
+            self._write(kind, path)
+
+    def is_users(self, path: str) -> bool:
+        """Whether this name, whose folders are already resolved, is that of a file, folder or link of the user's."""
+        try:
+            found = os.lstat(path)
+        except OSError:
+            return False
+        is_stored = stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+        is_lock = path.endswith(".lock") and not found.st_size  # It holds nothing, and other jobs must see it taken.
+        return is_stored and not is_lock and not self._is_exempt(path) and not self._is_made(path)
+
+    def holds_users_content(self, path: str) -> bool:
+        """Whether writing to this resolved path would change a file of the user's, perhaps through a hard link."""
+        try:
+            found = os.stat(path)
+        except OSError:
+            return False
+        if not stat.S_ISREG(found.st_mode) or any(os.path.samestat(found, stream) for stream in self._streams):
+            return False
+        return found.st_nlink > 1 or self.is_users(path)
+
+    def will_make(self, path: str, source: str | None = None) -> None:
+        """Note a name that is about to be made, and what will be in it if a folder is moved there from `source`."""
+        if os.path.lexists(path) or not os.path.isdir(os.path.dirname(path)) or self._is_exempt(path):
+            return
+        self._write("made", path)
+        for folder, folders, files in os.walk(source) if source and not os.path.islink(source) else ():
+            for name in folders + files:
+                self._write("made", os.path.join(path, os.path.relpath(os.path.join(folder, name), source)))
+
+    def remove_what_was_made(self) -> None:
+        """A folder stays if another program has put something in it."""
+        self._catch_up()
+        for path in sorted(self._made, reverse=True):
+            folder = os.path.dirname(path)
+            if os.path.realpath(folder) == folder and not self._is_exempt(path):  # A link may have taken its place.
+                with suppress(OSError):
+                    (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+
+    def _is_exempt(self, path: str) -> bool:
+        self._catch_up()
+        for place in _upwards(path):
+            if self._places.get(place) == "work" or place == "/dev/shm":
+                return place.startswith(self._job)
+            if place in (self._job, "/dev", "/proc", "/sys") or self._places.get(place) == "cache":
+                return True
+            if os.path.basename(place).startswith(_CACHE_NAMES):
+                return True
+        return False
+
+    def _is_made(self, path: str) -> bool:
+        return not self._made.isdisjoint(_upwards(path))
+
+    def _catch_up(self) -> None:
+        with suppress(FileNotFoundError):
+            if os.path.getsize(self._journal) > self._read:
+                with open(self._journal, "rb") as journal:
+                    position = journal.seek(self._read)
+                    for line in journal:
+                        if line.endswith(b"\n"):
+                            self._learn(*json.loads(line))
+                            position += len(line)
+                self._read = position
+
+    def _learn(self, kind: Kind, path: str) -> None:
+        if kind == "made":
+            self._made.add(path)
+        else:
+            self._places[path] = kind
+
+    def _write(self, kind: Kind, path: str) -> None:
+        self._learn(kind, path)
+        with open(self._journal, "ab") as journal:
+            journal.write(json.dumps([kind, path]).encode() + b"\n")
+
+
+def refusal(verb: str, path: str) -> str:
+    return (
+        f"the command was ended as it was about to {verb} {path}, which was there before it started. Move that away, "
+        "or have the script take the path from its training arguments' output_dir"
+    )
+
+
+def _upwards(path: str) -> Iterator[str]:
+    yield path
+    while os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+        yield path
