@@ -87,6 +87,14 @@ class ChatTemplate:
         named = [self._vocabulary.chat.special_tokens.get(f"{name}_token", "") for name in ("bos", "eos", "pad")]
         return _any_of(framing + named)
 
+    @cached_property
+    def _user_token_ends_answers(self) -> bool:
+        """GLM has no end token: it stops at the token that opens the user's turn, directly after its answer."""
+        roles = enumerate(("user", "assistant", "user"))
+        text = self._attempt([{"role": role, "content": _word(at, "text")} for at, role in roles], {}).text
+        following = self.control_tokens.match(text.partition(_word(1, "text"))[2])
+        return following is not None and "user" in following[0].lower()
+
     def _fates(self, outlines: tuple[Outline, ...], tools: bool) -> tuple[Fate, ...]:
         """Templates trim, escape and move text, so each turn is given a word that survives all that."""
         messages: list[Message] = []
@@ -116,7 +124,7 @@ class ChatTemplate:
             return "kept"
         following = _NEXT_WORD.search(text, at + len(word))
         if not (end := self.control_tokens.search(text, at, following.start() if following else len(text))):
-            return "unended"
+            return "kept" if self._user_token_ends_answers else "unended"
         inside = [stop for start, stop in generated if start <= at < stop]
         return "end masked" if inside and max(inside) <= end.start() else "kept"
 

@@ -1,7 +1,8 @@
 """No token that ends the assistant's turn is a target, so the model never learns to stop.
 
 Either the template writes no end token after the last answer, or its `{% generation %}` block closes before that token,
-which `assistant_only_loss` then masks.
+which `assistant_only_loss` then masks. A template such as GLM's, whose answers end at the token that opens the
+user's turn, needs no end token.
 
 Fix: in the template, write the end token after each answer, inside the `{% generation %}` block.
 """

@@ -19,7 +19,8 @@ class TruncatedRows(Rule):
     explained_by = ("sequence-too-long", "pad-token-attended", "padding-in-labels", "mask-not-binary")
 
     def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
-        if chunk.collated or chunk.has("seq_lengths") or contract.packs_rows or contract.task == "question-answering":
+        packed = contract.packs_rows or chunk.has("seq_lengths") or chunk.has("position_ids")
+        if chunk.collated or packed or contract.task == "question-answering":
             return []
         names = ["input_ids", "labels"] if contract.task in tasks.SEPARATE_LABELS else ["input_ids"]
         return [name for name in names if chunk.has(name, depth=1)]

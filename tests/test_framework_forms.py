@@ -1,0 +1,121 @@
+"""Packs and chat templates as frameworks make them are sound, and their faulty twins are still found."""
+
+from importlib.resources import files
+
+import pytest
+import torch
+import transformers as hf
+from datasets import Dataset
+
+from hf_sentinel import preflight
+from tests.support import chat, tiny
+from tests.support.tiny import BOS, EOS, PAD
+
+WIDTH = 32
+PADS = pytest.mark.parametrize("pad", [PAD, EOS])
+
+
+def tokenizer(pad):
+    return tiny.tokenizer(pad_token=["<pad>", "<s>", "</s>"][pad])
+
+
+def packs(pad, *, numbered=False, positions=True):
+    """Two documents each, padded to one width. The mask numbers the documents, or else is 1 throughout."""
+    documents, made = [row["input_ids"] for row in tiny.causal_rows(60)], []
+    for first, second in zip(documents[::2], documents[1::2]):
+        second = [5] * (WIDTH - 1 - len(first) - len(second)) * (len(made) % 3 == 0) + second
+        room = WIDTH - len(first) - len(second)
+        row = {"input_ids": first + second + [pad] * room, "labels": first + second + [-100] * room}
+        row["attention_mask"] = [1] * len(first) + [2] * len(second) + [0] * room if numbered else [1] * WIDTH
+        made.append(
+            row | ({"position_ids": [*range(len(first)), *range(len(second))] + [0] * room} if positions else {})
+        )
+    return made
+
+
+def block_diagonal(rows):
+    batch = hf.default_data_collator(rows)
+    segments = batch["attention_mask"]
+    visible = ((segments[:, :, None] == segments[:, None, :]) & (segments[:, None, :] > 0)).tril()
+    return batch | {"attention_mask": torch.where(visible, 0.0, torch.finfo().min)[:, None]}
+
+
+def rules_for(rows, pad, collator=None, model=None):
+    report = preflight(rows, model=model or tiny.llama(use_cache=False), tokenizer=tokenizer(pad), collator=collator)
+    return [finding.rule for finding in report.findings]
+
+
+@PADS
+def test_numbered_segments_under_a_block_diagonal_mask_are_sound(pad):
+    assert rules_for(packs(pad, numbered=True), pad, block_diagonal) == []
+
+
+@PADS
+@pytest.mark.parametrize("multiple", [None, 24])
+@pytest.mark.parametrize("positions", [True, False])
+def test_unmasked_padding_after_the_last_target_is_sound(pad, multiple, positions):
+    def collator(rows):
+        batch = hf.default_data_collator(rows)
+        fills = dict.fromkeys(batch, 0) | {"input_ids": pad, "labels": -100}
+        return {name: torch.nn.functional.pad(batch[name], (0, multiple), value=fills[name]) for name in batch}
+
+    found = rules_for(packs(pad, positions=positions), pad, multiple and collator)
+    assert found == ["packed-rows-leak"] * positions
+
+
+def test_such_padding_changes_no_loss():
+    model, batch = tiny.llama(), hf.default_data_collator(packs(PAD, positions=False))
+    masked = batch | {"attention_mask": (batch["input_ids"] != PAD).long()}
+    torch.testing.assert_close(model(**batch).loss, model(**masked).loss)
+
+
+@PADS
+@pytest.mark.parametrize("fault", ["before the targets", "is a target"])
+def test_unmasked_padding_that_reaches_the_loss_is_found(pad, fault):
+    rows = packs(pad, positions=False)
+    for row in rows:
+        if fault == "is a target":
+            row["labels"] = row["input_ids"]
+        else:
+            row |= {name: row[name][::-1] for name in row}
+    assert "pad-token-attended" in rules_for(rows, pad)
+
+
+@pytest.mark.parametrize(
+    ("pad", "ids", "mask"),
+    [
+        (EOS, [5, EOS, 6, EOS, EOS, EOS], [1, 1, 1, 1, 0, 0]),
+        (EOS, [EOS, EOS, EOS, 5, EOS, 6, EOS], [0, 0, 0, 1, 1, 1, 1]),
+        (BOS, [BOS, BOS, BOS, 5, BOS, 6], [0, 0, 1, 1, 1, 1]),
+    ],
+)
+def test_the_fix_leaves_real_end_and_start_tokens_attended(pad, ids, mask):
+    scope = {"dataset": Dataset.from_list([{"input_ids": ids, "attention_mask": [1] * len(ids)}])}
+    report = preflight(scope["dataset"], model=tiny.llama(), tokenizer=tokenizer(pad))
+    exec(next(one.fix for one in report.findings if one.rule == "pad-token-attended"), scope)
+    assert scope["dataset"][0]["attention_mask"] == mask
+
+
+def unended(template):
+    made = chat.tokenizer(template)
+    made.add_tokens(["<|user|>", "<|assistant|>", "<|system|>", "[INST]", "[/INST]"], special_tokens=True)
+    rows = [{"messages": chat.conversation(number) * (1 + number % 2)} for number in range(6)]
+    return [finding.rule for finding in preflight(rows, tokenizer=made).findings]
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "glm4moe_training", "glm4_7", "glm5"])
+def test_glm_needs_no_end_token(name):
+    pytest.importorskip("trl", minversion="1.20")
+    assert unended(files("trl").joinpath(f"chat_templates/{name}.jinja").read_text(encoding="utf-8")) == []
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "{{ '<|' + m.role + '|>\\n' + m.content + '\\n' }}",
+        "{{ '[INST]' + m.content + '[/INST]' if m.role == 'user' else m.content }}",
+        "{{ m.content + ('' if loop.last else eos_token) }}",
+    ],
+)
+def test_a_template_that_forgets_the_end_token_is_still_found(turn):
+    assert unended("{% for m in messages %}" + turn + "{% endfor %}") == ["turn-end-not-trained"]
