@@ -34,9 +34,9 @@ def to_arguments(args: TrainingArguments) -> None:
             steering.do_without_a_gpu(args)
 
 
-def to_class(trainer_class: type) -> None:
+def to_new(trainer: Trainer, arguments: list[object]) -> None:
     """Before its constructor runs."""
-    preparation.watch_class(trainer_class)
+    preparation.watch_new(trainer, arguments)
 
 
 def to_trainer(trainer: Trainer) -> None:

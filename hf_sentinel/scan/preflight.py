@@ -31,6 +31,7 @@ def run_preflight(plan: ScanPlan) -> Report:
         report.notes += split.notes
         if split.streamed:
             report.notes.append(f'"{name}" is a stream, and reading it would use it up; the guard checks its batches')
+            report.gaps.append(f'no row of the stream "{name}" was read ahead')
             continue
         look = plan.looks.get(name)
         deadline = time.monotonic() + options.scan_seconds - (look.seconds if look else 0)

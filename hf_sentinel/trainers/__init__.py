@@ -15,6 +15,7 @@ from hf_sentinel.probe.replica import Replica
 from hf_sentinel.trainers.dpo import DpoTrainer
 from hf_sentinel.trainers.grpo import GrpoTrainer
 from hf_sentinel.trainers.kto import KtoTrainer
+from hf_sentinel.trainers.lineage import name_of
 from hf_sentinel.trainers.loop import PlainLoop
 from hf_sentinel.trainers.protocol import Adapter
 from hf_sentinel.trainers.reward import RewardTrainer
@@ -34,11 +35,10 @@ _ADAPTERS: dict[str, type[StockTrainer]] = {
     "trl.RLOOTrainer": RlooTrainer,
     "sentence_transformers.SentenceTransformerTrainer": SentenceTrainer,
 }
-"""By library and class name, so that no library is imported to be asked about."""
 
 
 def adapter_for(trainer: Trainer) -> StockTrainer:
-    names = [f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(trainer).__mro__]
+    names = list(map(name_of, type(trainer).__mro__))
     other = OtherTrlTrainer if any(name.startswith("trl.") for name in names) else StockTrainer
     return next((_ADAPTERS[name] for name in names if name in _ADAPTERS), other)(trainer)
 

@@ -18,6 +18,8 @@ Call = Mapping[str, Any]
 """The method's arguments, by name."""
 Move = Callable[[Origin, "Dataset", "Dataset", Call], Origin | None]
 _NUMBERS = "sentinel_rows"
+_ROW_BY_ROW = ("UnslothSFTTrainer", "unsloth_zoo.dataset_utils")
+"""The modules in which Unsloth tokenizes whole batches, and gives one row for each row."""
 
 
 def _in_place(origin: Origin, before: "Dataset", after: "Dataset", call: Call) -> Origin | None:
@@ -42,9 +44,10 @@ def _viewed(origin: Origin, before: "Dataset", after: "Dataset", call: Call) -> 
 
 def _mapped(origin: Origin, before: "Dataset", after: "Dataset", call: Call) -> Origin | None:
     """A function of TRL's that is given whole batches is run again, and moves row numbers as it moved the values."""
-    if not call.get("batched"):
+    home = getattr(call.get("function"), "__module__", None) or ""
+    if not call.get("batched") or (home.endswith(_ROW_BY_ROW) and before.format["type"] != "arrow"):
         return _in_place(origin, before, after, call)
-    if origin.mixes_rows or not getattr(call.get("function"), "__module__", "").startswith("trl."):
+    if origin.mixes_rows or not home.startswith("trl."):
         return None
     move = _tokens_moved if before.format["type"] == "arrow" else _cells_moved
     try:

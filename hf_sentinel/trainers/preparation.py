@@ -20,7 +20,7 @@ from hf_sentinel import settings
 from hf_sentinel.data.numbering import is_hf_dataset
 from hf_sentinel.data.origin import Origin, Source
 from hf_sentinel.messages import survived
-from hf_sentinel.trainers import movements
+from hf_sentinel.trainers import handover, lineage, movements
 from hf_sentinel.trainers.failed_rows import note_rows
 
 if TYPE_CHECKING:
@@ -30,8 +30,7 @@ T = TypeVar("T")
 _METHODS = ("__init__", "_prepare_dataset")
 """`evaluate()` prepares a dataset too."""
 _made: "WeakKeyDictionary[Dataset, Source]" = WeakKeyDictionary()
-_watched: "WeakKeyDictionary[Trainer, WeakSet[Dataset]]" = WeakKeyDictionary()
-"""Each with the datasets that it was given."""
+_given: "WeakSet[Dataset]" = WeakSet()
 _current: list["_Watch"] = []
 
 
@@ -40,12 +39,9 @@ def source_of(dataset: object) -> Source | None:
     return _made.get(dataset) if is_hf_dataset(dataset) else None
 
 
-def was_watched(trainer: Trainer) -> bool:
-    return trainer in _watched
-
-
-def was_given(trainer: Trainer, dataset: object) -> bool:
-    return is_hf_dataset(dataset) and dataset in _watched.get(trainer, ())
+def was_given(dataset: object) -> bool:
+    """Whether one of TRL's trainers was seen to get this dataset for preparing."""
+    return is_hf_dataset(dataset) and dataset in _given
 
 
 def watch_constructors() -> None:
@@ -56,15 +52,18 @@ def watch_constructors() -> None:
 
     @functools.wraps(Trainer.__init__)  # So that the class keeps its signature.
     def new(cls: type, *args: object, **kwargs: object) -> object:
-        watch_class(cls)
-        return create(cls)
+        watch_new(trainer := create(cls), [*args, *kwargs.values()])
+        return trainer
 
     vars(new)["sentinel_entry_point"] = True
     Trainer.__new__ = staticmethod(new)
 
 
-def watch_class(cls: type) -> None:
-    for base in (base for base in cls.__mro__ if base.__module__.startswith("trl.")):
+def watch_new(trainer: Trainer, arguments: list[object]) -> None:
+    """Call before its constructor runs, with the arguments of that constructor."""
+    if not settings.disabled():
+        handover.note(trainer, arguments)
+    for base in filter(lineage.is_trls, type(trainer).__mro__):
         for name in _METHODS:
             if inspect.isfunction(method := vars(base).get(name)) and not hasattr(method, "sentinel_watches"):
                 setattr(base, name, _watching(method))
@@ -76,18 +75,13 @@ def _watching(method: Callable[..., T]) -> Callable[..., T]:
         with ExitStack() as stack:
             with survived("rows cannot be led back to your dataset"):
                 if not (_current or settings.disabled()):
-                    given = _datasets_in([*args, *kwargs.values()])
+                    given = list(filter(is_hf_dataset, handover.splits_in([*args, *kwargs.values()])))
                     stack.enter_context(_Watch(given).in_place())
-                    _watched.setdefault(self, WeakSet()).update(given)
+                    _given.update(given)
             return method(self, *args, **kwargs)
 
     vars(watching)["sentinel_watches"] = True
     return watching
-
-
-def _datasets_in(arguments: list[object]) -> "list[Dataset]":
-    splits = [split for value in arguments for split in (value.values() if isinstance(value, dict) else [value])]
-    return [split for split in splits if is_hf_dataset(split)]
 
 
 class _Watch:

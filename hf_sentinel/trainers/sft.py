@@ -6,7 +6,7 @@ from transformers import Trainer
 
 from hf_sentinel.data.numbering import is_hf_dataset, view_indices
 from hf_sentinel.data.origin import Origin, Source
-from hf_sentinel.trainers import preparation
+from hf_sentinel.trainers import handover, lineage, preparation
 from hf_sentinel.trainers.protocol import ChatSettings
 from hf_sentinel.trainers.trl_base import TrlTrainer
 
@@ -20,7 +20,9 @@ class SftTrainer(TrlTrainer):
 
     @property
     def prepares(self) -> bool:
-        return super().prepares and not (self.trainer.args.dataset_kwargs or {}).get("skip_prepare_dataset")
+        return super().prepares and not (getattr(self.trainer.args, "dataset_kwargs", None) or {}).get(
+            "skip_prepare_dataset"
+        )
 
     @property
     def cut_length(self) -> int | None:
@@ -30,7 +32,15 @@ class SftTrainer(TrlTrainer):
     def chat_settings(self) -> ChatSettings | None:
         trainer = self.trainer
         own_text = getattr(trainer, "_formatting_func", None) or trainer.args.dataset_text_field != "text"
-        return super().chat_settings() if self.prepares and not own_text else None
+        return super().chat_settings() if self.prepares and not (own_text or self._prefers_text()) else None
+
+    def _prefers_text(self) -> bool:
+        """Given both conversations and a text, TRL trains on the conversations and Unsloth on the text."""
+        if not any(map(lineage.is_unsloths, type(self.trainer).__mro__)):
+            return False
+        sources = filter(None, map(preparation.source_of, self.datasets().values()))
+        columns = {name for source in sources if is_hf_dataset(source.given) for name in source.given.column_names}
+        return "text" in columns and not columns.isdisjoint({"messages", "conversations"})
 
     def made_from(self) -> Mapping[str, Sequence[str]]:
         texts = ("messages", "conversations", "prompt", "completion", self.trainer.args.dataset_text_field)
@@ -39,7 +49,8 @@ class SftTrainer(TrlTrainer):
     def source(self, dataset: object) -> Source:
         """Unwatched, its last steps still tell: a map forgets any earlier view, and the filter leaves one."""
         args, kept = self.trainer.args, view_indices(dataset)
-        if preparation.was_watched(self.trainer) or not self.prepares or args.packing or not args.max_length:
+        own_steps = self._is_own("_prepare_dataset") or handover.source(self.trainer, dataset, given=None).lost
+        if handover.was_watched(self.trainer) or own_steps or not self.prepares or args.packing or not args.max_length:
             return super().source(dataset)
         if kept is None or not is_hf_dataset(dataset) or len(kept) == len(dataset.data):
             return super().source(dataset)

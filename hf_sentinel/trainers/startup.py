@@ -55,8 +55,9 @@ def _hook_trainer(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def new(cls, *args, **kwargs):  # type: ignore[no-untyped-def]
-        _attach(lambda attach: attach.to_class(cls))
-        return object.__new__(cls)
+        trainer = object.__new__(cls)
+        _attach(lambda attach: attach.to_new(trainer, [*args, *kwargs.values()]))
+        return trainer
 
     module.Trainer.__init__, module.Trainer.__new__ = construct, staticmethod(new)
 

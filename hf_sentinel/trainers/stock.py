@@ -19,6 +19,7 @@ from hf_sentinel.data.vocabulary import find_tokenizer
 from hf_sentinel.patches import Patches, unpatched
 from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.step import Batch
+from hf_sentinel.trainers import handover
 from hf_sentinel.trainers.evaluation import Evaluation
 from hf_sentinel.trainers.protocol import ChatSettings
 from hf_sentinel.trainers.sharded import load_sharded
@@ -94,7 +95,7 @@ class StockTrainer:
         self.trainer._signature_columns = [*self.trainer._signature_columns, *names]
 
     def source(self, dataset: object) -> Source:
-        return Source(given=dataset)
+        return handover.source(self.trainer, dataset, given=dataset)
 
     def model_inputs(self, batch: Batch) -> Batch:
         return batch

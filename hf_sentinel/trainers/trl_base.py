@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hf_sentinel.data.numbering import is_hf_dataset
 from hf_sentinel.data.origin import Source
-from hf_sentinel.trainers import preparation
+from hf_sentinel.trainers import handover, lineage, preparation
 from hf_sentinel.trainers.protocol import ChatSettings
 from hf_sentinel.trainers.stock import StockTrainer
 
@@ -28,7 +28,8 @@ class TrlTrainer(StockTrainer):
         older = sys.modules["trl"].__version__.startswith("0.")  # Those read conversations in other ways.
         if older or getattr(self.trainer, "_is_vision_dataset", False):
             return None
-        if hasattr(self.trainer, "_prepare_dataset") and self._is_own("_prepare_dataset"):
+        preparer = next((base for base in type(self.trainer).__mro__ if "_prepare_dataset" in vars(base)), None)
+        if preparer and not lineage.is_unsloths(preparer) and self._is_own("_prepare_dataset"):
             return None
         return ChatSettings(self.cut_length, getattr(self.trainer, "chat_template", None))
 
@@ -38,20 +39,20 @@ class TrlTrainer(StockTrainer):
 
     def source(self, dataset: object) -> Source:
         if found := preparation.source_of(dataset):
+            if (outer := handover.source(self.trainer, dataset, given=found.given)).lost:
+                return outer
             assert is_hf_dataset(found.given)
             given = found.given.column_names
             held = {made: [name for name in names if name in given] for made, names in self.made_from().items()}
             made = {made: names[0] if len(names) == 1 else None for made, names in held.items() if made not in given}
             return replace(found, columns=made)
-        if not self.prepares or preparation.was_given(self.trainer, dataset):
-            return Source(given=dataset)
+        if not self.prepares or preparation.was_given(dataset) or handover.received(self.trainer, dataset):
+            return super().source(dataset)
         if not is_hf_dataset(dataset):
             return Source(lost="the trainer may drop or join the rows of a stream")
-        if preparation.was_watched(self.trainer):
+        if handover.was_watched(self.trainer):
             return Source(lost="the trainer's dataset was made or replaced in a way that Sentinel cannot follow")
-        return Source(
-            lost="the trainer was built before any Sentinel; make the Sentinel first, and pass it in callbacks"
-        )
+        return handover.TOO_LATE
 
 
 class OtherTrlTrainer(TrlTrainer):
