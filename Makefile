@@ -47,6 +47,8 @@ $(VENV)/installed: setup.cfg constraints.txt
 	$(BIN)/python -m compileall -q hf_sentinel
 	touch $@
 
+include tests/frameworks/frameworks.mk
+
 # conda-forge has a CPU build of the oldest torch. Without micromamba pip takes PyPI's, which on Linux brings 3 GB of CUDA.
 .venv-oldest/installed: setup.cfg constraints-oldest.txt
 	rm -rf .venv-oldest
