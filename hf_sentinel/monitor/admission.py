@@ -8,10 +8,10 @@ from hf_sentinel.data.objects import Unreadable, portable, stored_split, whole_r
 from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.messages import warn_of_fault
 from hf_sentinel.monitor.config import Config
-from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.indices import BeyondTable
+from hf_sentinel.monitor.loaders.tap import Tap
+from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.monitor.skipping import without
-from hf_sentinel.monitor.tap import Tap
 from hf_sentinel.monitor.unwanted import BY_REQUEST, Unwanted, not_left_out
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.probe.throwaway import Unchecked
@@ -49,7 +49,7 @@ class Admission:
         self._adapter, self._unwanted = adapter, unwanted
         self.guard: Guard | None = None
         """Made from the first batch, unless the preflight or an earlier run has measured the model."""
-        self._last_good: dict[str, Envelope] = {}
+        self._last_good: dict[str, BatchNote] = {}
 
     def use(self, guard: Guard) -> None:
         self.guard = guard
@@ -58,58 +58,70 @@ class Admission:
     def stop_guarding(self) -> None:
         self._guarding = False
 
-    def admit(self, tap: Tap, envelope: Envelope) -> bool:
+    def admit(self, tap: Tap, note: BatchNote) -> bool:
         """False for an evaluation batch of which nothing is left. A fault in here turns the guard off."""
-        if tap.streamed and envelope.failed == "dataset":  # A stream does not go on after an exception.
-            envelope.unreadable = (envelope.ids or [])[-1:]
+        if tap.streamed and note.failed == "dataset":  # A stream does not go on after an exception.
+            note.unreadable = (note.ids or [])[-1:]
             return True
         try:
-            bad, partly = self._unwanted.among(tap.split, envelope.ids or ())
+            bad, partly = self._unwanted.among(tap.split, note.ids or ())
             if tap.streamed:
-                bad |= self._unwanted.recognised(tap.split, envelope.ids or (), envelope.rows)
-            trimmed = self._trim(tap, envelope, partly) if partly else True
+                bad |= self._unwanted.recognised(tap.split, note.ids or (), note.rows)
+            trimmed = self._trim(tap, note, partly) if partly else True
             bad |= {} if trimmed else partly
-            faulty = not envelope.failed and self._is_faulty(envelope, tap)
-            if bad or faulty or envelope.failed:
+            faulty = not note.failed and self._is_faulty(note, tap)
+            if bad or faulty or note.failed:
                 # predict() owes one answer for each row, so it never skips.
-                return self._deal_with(tap, envelope, bad, faulty=faulty, may_skip=tap.split != "test")
-            if not envelope.doubts:
-                self._last_good[tap.split] = envelope
+                return self._deal_with(tap, note, bad, faulty=faulty, may_skip=tap.split != "test")
+            if not note.doubts:
+                self._last_good[tap.split] = note
         except Exception as error:
-            if self._guarding:
-                warn_of_fault("the guard is off for the rest of this run; training goes on", error)
-            self.stop_guarding()
+            self._give_up(error)
         return True
 
-    def convict(self, tap: Tap, envelope: Envelope, stopped: BeyondTable, *, may_skip: bool) -> bool:
+    def judge_at_step(self, tap: Tap, note: BatchNote) -> None:
+        """For a batch that other code has had since it was collated. It is judged as it is now, and never replaced."""
+        note.findings = None
+        try:
+            if self._is_faulty(note, tap):
+                self._deal_with(tap, note, {}, faulty=True, may_skip=False)
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        if self._guarding:
+            warn_of_fault("the guard is off for the rest of this run; training goes on", error)
+        self.stop_guarding()
+
+    def convict(self, tap: Tap, note: BatchNote, stopped: BeyondTable, *, may_skip: bool) -> bool:
         """Deal with a doubted batch that its own pass has shown to be bad. False if that proves none of its doubts."""
-        guard, doubts = self.guard, envelope.doubts or ()
+        guard, doubts = self.guard, note.doubts or ()
         proof = guard and settled(doubts, stopped.index, stopped.value, stopped.size, guard.checker.contract)
         if not (guard and proof):
             return False
         self.guard = Guard([proof[0]], proof[1], guard.describer)
         try:
-            envelope.skipped = None  # Earlier skips are already logged.
-            self._deal_with(tap, envelope, {}, faulty=True, may_skip=may_skip)
+            note.skipped = None  # Earlier skips are already logged.
+            self._deal_with(tap, note, {}, faulty=True, may_skip=may_skip)
         finally:
             self.guard = guard
-        if envelope.skipped:
-            envelope.doubts = self._judge(envelope.batch, tap).doubts
-        return bool(envelope.findings or envelope.skipped)
+        if note.skipped:
+            note.doubts = self._judge(note.batch, tap).doubts
+        return bool(note.findings or note.skipped)
 
-    def let_through(self, envelope: Envelope) -> None:
-        if self.guard and envelope.doubts:
-            self.guard.let_through(envelope.doubts)
+    def let_through(self, note: BatchNote) -> None:
+        if self.guard and note.doubts:
+            self.guard.let_through(note.doubts)
 
-    def _trim(self, tap: Tap, envelope: Envelope, places: dict[int, str]) -> bool:
+    def _trim(self, tap: Tap, note: BatchNote, places: dict[int, str]) -> bool:
         """Collate the batch again, with these rows rid of their unwanted parts."""
-        ids, rows = envelope.ids or [], self._rows_of(tap, envelope, set()) or []
+        ids, rows = note.ids or [], self._rows_of(tap, note, set()) or []
         with suppress(LookupError, TypeError):
             for place in places:
                 rows[place] = self._unwanted.trimmed(tap.split, ids[place], rows[place])
-            if without(envelope, rows, set(), tap.loader.collate_fn, None, training=True, keep_size=False):
-                envelope.note_rows(rows, tap.encoder)
-                envelope.skipped = {ids[place]: reason for place, reason in places.items()}
+            if without(note, rows, set(), tap.loader.collate_fn, None, training=True, keep_size=False):
+                note.note_rows(rows, tap.noting.encoder)
+                note.skipped = {ids[place]: reason for place, reason in places.items()}
                 return True
         return False
 
@@ -119,11 +131,11 @@ class Admission:
             return self._adapter.model_inputs(batch)
         return batch
 
-    def _is_faulty(self, envelope: Envelope, tap: Tap) -> bool:
-        errors, envelope.doubts = self._judge(envelope.batch, tap)
+    def _is_faulty(self, note: BatchNote, tap: Tap) -> bool:
+        errors, note.doubts = self._judge(note.batch, tap)
         if errors and self._model.was_resized():  # By a callback, since it was measured.
             self.guard = None
-            errors, envelope.doubts = self._judge(envelope.batch, tap)
+            errors, note.doubts = self._judge(note.batch, tap)
         return bool(errors)
 
     def _judge(self, batch: Batch, tap: Tap) -> Judgement:
@@ -135,47 +147,47 @@ class Admission:
             self.use(Guard(self._config.options().rules, contract, describer, self._model.fails))
         return self.guard.judge(batch, tap.split == "train") if self._guarding and self.guard else Judgement([], [])
 
-    def _deal_with(self, tap: Tap, envelope: Envelope, bad: dict[int, str], *, faulty: bool, may_skip: bool) -> bool:
+    def _deal_with(self, tap: Tap, note: BatchNote, bad: dict[int, str], *, faulty: bool, may_skip: bool) -> bool:
         skipping = self._config.on_bad_row == "skip" and may_skip
-        if envelope.failed == "dataset":
-            envelope.unreadable = self._unreadable(tap, envelope)
-        findings = self._trace(tap, envelope) if faulty or (envelope.failed == "collator" and skipping) else []
-        if skipping and envelope.ids:
+        if note.failed == "dataset":
+            note.unreadable = self._unreadable(tap, note)
+        findings = self._trace(tap, note) if faulty or (note.failed == "collator" and skipping) else []
+        if skipping and note.ids:
             reasons = {row: finding.rule for finding in findings for row in finding.rows}
-            reasons |= dict.fromkeys(envelope.unreadable or (), _UNREADABLE)
-            bad = {place: reasons[row] for place, row in enumerate(envelope.ids) if row in reasons} | bad
-        if bad and envelope.ids:
-            skipped = (envelope.skipped or {}) | {envelope.ids[place]: reason for place, reason in bad.items()}
+            reasons |= dict.fromkeys(note.unreadable or (), _UNREADABLE)
+            bad = {place: reasons[row] for place, row in enumerate(note.ids) if row in reasons} | bad
+        if bad and note.ids:
+            skipped = (note.skipped or {}) | {note.ids[place]: reason for place, reason in bad.items()}
             keep_size = self._several_ranks and (tap.per_step > 1 or tap.split != "train")
             keep_size |= self._adapter.needs_whole_batches
-            if len(bad) == len(envelope.ids) and not (tap.split == "train" or keep_size):
-                envelope.skipped, envelope.rows, envelope.failed = skipped, None, ""
+            if len(bad) == len(note.ids) and not (tap.split == "train" or keep_size):
+                note.skipped, note.rows, note.failed = skipped, None, ""
                 return False
-            if self._collate_without(tap, envelope, set(bad), keep_size):
-                envelope.skipped = skipped
-                findings = self._trace(tap, envelope) if self._is_faulty(envelope, tap) else []
+            if self._collate_without(tap, note, set(bad), keep_size):
+                note.skipped = skipped
+                findings = self._trace(tap, note) if self._is_faulty(note, tap) else []
             elif requested := [row for row, reason in skipped.items() if reason == BY_REQUEST]:
                 findings = [*findings, not_left_out(requested)]
-        if not envelope.failed and self._failed_by_chance(tap, envelope, findings):
+        if not note.failed and self._failed_by_chance(tap, note, findings):
             findings = list(map(without_numbers, findings))
-        envelope.findings = None if envelope.failed else findings
+        note.findings = None if note.failed else findings
         return True
 
-    def _failed_by_chance(self, tap: Tap, envelope: Envelope, findings: list[Finding]) -> bool:
+    def _failed_by_chance(self, tap: Tap, note: BatchNote, findings: list[Finding]) -> bool:
         named = {row for finding in findings for row in finding.rows}
-        indices = [index for row, index in zip(envelope.ids or (), envelope.indices or ()) if row in named]
+        indices = [index for row, index in zip(note.ids or (), note.indices or ()) if row in named]
         if not (indices and self.guard) or stored_split(self._datasets.get(tap.split)) is not None:
             return False
         return fails_by_chance(self._feed(tap), self.guard, indices[0])
 
-    def _collate_without(self, tap: Tap, envelope: Envelope, bad: set[int], keep_size: bool) -> bool:
-        rows = self._rows_of(tap, envelope, bad)
+    def _collate_without(self, tap: Tap, note: BatchNote, bad: set[int], keep_size: bool) -> bool:
+        rows = self._rows_of(tap, note, bad)
         spare = self._spare(tap) if rows and len(bad) == len(rows) else None
         kept = rows and without(
-            envelope, rows, bad, tap.loader.collate_fn, spare, training=tap.split == "train", keep_size=keep_size
+            note, rows, bad, tap.loader.collate_fn, spare, training=tap.split == "train", keep_size=keep_size
         )
         if kept:
-            envelope.note_rows(kept, tap.encoder)
+            note.note_rows(kept, tap.noting.encoder)
         return bool(kept)
 
     def _feed(self, tap: Tap) -> Feed:
@@ -186,32 +198,31 @@ class Admission:
             seconds=self._config.scan_seconds,
         )
 
-    def _rows_of(self, tap: Tap, envelope: Envelope, unwanted: set[int]) -> list[Row] | None:
+    def _rows_of(self, tap: Tap, note: BatchNote, unwanted: set[int]) -> list[Row] | None:
         """As the collator was given them."""
-        if envelope.failed == "dataset" and envelope.batch:
-            return envelope.batch
-        if envelope.rows and envelope.rows_exact:
-            return decode(envelope.rows, tensors=True)
-        wanted = [None if place in unwanted else index for place, index in enumerate(envelope.indices or ())]
+        if note.failed == "dataset" and note.readable:
+            return note.readable
+        if note.rows and note.rows_exact:
+            return decode(note.rows, tensors=True)
+        wanted = [None if place in unwanted else index for place, index in enumerate(note.indices or ())]
         with suppress(Unchecked):
             return self._feed(tap).ahead(lambda it: [None if index is None else it.row(index) for index in wanted])
         return None
 
-    def _unreadable(self, tap: Tap, envelope: Envelope) -> list[int]:
+    def _unreadable(self, tap: Tap, note: BatchNote) -> list[int]:
         """None are to blame unless another row can be read now: a lost mount fails them all."""
-        if any(row is not None for row in envelope.batch or ()):
-            return [number for number, row in zip(envelope.ids or (), envelope.batch) if row is None]
-        indices = [*(envelope.indices or ()), *_FIRST_ROWS[:3]]
+        if any(row is not None for row in note.readable or ()):
+            return [number for number, row in zip(note.ids or (), note.readable or ()) if row is None]
+        indices = [*(note.indices or ()), *_FIRST_ROWS[:3]]
         with suppress(Unchecked):
             fails = self._feed(tap).ahead(lambda it: [isinstance(it.row(index), Unreadable) for index in indices])
-            return [] if all(fails) else [row for row, failed in zip(envelope.ids or (), fails) if failed]
+            return [] if all(fails) else [row for row, failed in zip(note.ids or (), fails) if failed]
         return []
 
-    def _trace(self, tap: Tap, envelope: Envelope) -> list[Finding]:
-        alone = self._taken_apart(tap, envelope)
-        batch = envelope.error if envelope.failed else self._inputs(envelope.batch)
-        if envelope.failed:  # The first batch may be the one that failed, and the model is not yet measured.
-            batch = batch if isinstance(batch, Exception) else RuntimeError("the collator raised")
+    def _trace(self, tap: Tap, note: BatchNote) -> list[Finding]:
+        alone = self._taken_apart(tap, note)
+        batch = note.error if note.failed else self._inputs(note.batch)
+        if note.failed:  # The first batch may be the one that failed, and the model is not yet measured.
             self._judge(next((one for one in alone.batches if isinstance(one, Mapping)), None), tap)
         if not self.guard:
             return []
@@ -219,19 +230,19 @@ class Admission:
         return self.guard.trace(
             batch,
             alone.readable or None,
-            envelope.ids,
+            note.ids,
             alone.collate,
             split=tap.split,
             training=tap.split == "train",
             whole=lambda row: whole_row(dataset, row),
         ).findings
 
-    def _taken_apart(self, tap: Tap, envelope: Envelope) -> RowsAlone:
+    def _taken_apart(self, tap: Tap, note: BatchNote) -> RowsAlone:
         """Where the collator cannot run in another process, the rows are judged as they were recorded."""
-        recorded = decode(envelope.rows, tensors=True) if envelope.rows else []
+        recorded = decode(note.rows, tensors=True) if note.rows else []
         with suppress(Unchecked):
-            if envelope.rows_exact or envelope.indices:
-                return self._feed(tap).taken_apart(envelope.indices or (), recorded if envelope.rows_exact else None)
+            if note.rows_exact or note.indices:
+                return self._feed(tap).taken_apart(note.indices or (), recorded if note.rows_exact else None)
         rows = portable(recorded)
         return RowsAlone(
             rows, [as_stored([row], self.guard.checker.contract.depths if self.guard else ()) for row in rows]

@@ -1,30 +1,30 @@
 """One watched attempt at a run, whatever loop drives it: its preflight, its taps and its record."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from torch.utils.data import DataLoader
-
 from hf_sentinel.contract.live import LiveModel
 from hf_sentinel.data.origin import Source
 from hf_sentinel.diagnosis import convictions
 from hf_sentinel.diagnosis.blamed_rows import BlamedRows
 from hf_sentinel.diagnosis.machine import libraries
-from hf_sentinel.messages import survived
+from hf_sentinel.messages import log, survived
 from hf_sentinel.monitor.admission import Admission
 from hf_sentinel.monitor.config import Config
 from hf_sentinel.monitor.decisions import Decisions
 from hf_sentinel.monitor.endings import Endings
-from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.indices import BeyondTable, CheckedIndices
+from hf_sentinel.monitor.loaders.fetching import Noting
+from hf_sentinel.monitor.loaders.tap import UNTOLD, Hooks, Tap
+from hf_sentinel.monitor.loaders.taps import Taps
+from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.monitor.replay_kit import ReplayKit
 from hf_sentinel.monitor.skipping import SkipLog
-from hf_sentinel.monitor.tap import Hooks, Tap, TappedLoader, is_prepared
 from hf_sentinel.monitor.unwanted import Unwanted
-from hf_sentinel.patches import Patches
 from hf_sentinel.probe.source_lines import files_of
 from hf_sentinel.probe.worker import kept_warm
 from hf_sentinel.ranks import Ranks
@@ -108,6 +108,9 @@ class Attempt:
         )
         skips = SkipLog(recorder.folder.path / "skipped.jsonl", config.max_skipped, row_count(datasets))
         self.decisions = Decisions(config, recorder, ranks, self.endings, skips, self.unwanted, save_checkpoint)
+        on_fetch = functools.partial(recorder.mark, "data")
+        hooks = Hooks(self._replaces, self._admit, self._judge, on_fetch, self._fetch_failed)
+        self.taps = Taps(datasets, hooks, self._noting, ranks.size)
 
     def begin(self, tap: Tap, *, keeps_model: bool, planned_batches: int | None = None) -> None:
         """Call before each pass over a loader, on every rank. Raises `SentinelError` if the run must not start.
@@ -115,7 +118,7 @@ class Attempt:
         `keeps_model` is true for one rank of each machine.
         """
         self._begin(tap, keeps_model, planned_batches)
-        tap.encoder = self.kit.row_encoder(tap.split)
+        tap.noting = self._noting(tap.split)
 
     def _begin(self, tap: Tap, keeps_model: bool, planned_batches: int | None) -> None:
         if tap.numbers_lost and tap.split == "train":
@@ -145,6 +148,10 @@ class Attempt:
             self._sources[tap.split] = OWN_LOADER
         if self.config.skip_rows and tap.split == "train":
             self.unwanted.request(self.config.skip_rows, obstacle=tap.why_unnumbered, length=row_count(self._datasets))
+        if self.config.on_bad_row == "skip" and tap.split != "test" and not tap.sees_rows and self.ranks.leads:
+            log.warning(
+                'on_bad_row="skip" cannot be followed in "%s", as %s; a bad row stops the run', tap.split, UNTOLD
+            )
         with survived("rows that an earlier attempt has blamed may not be skipped"):
             if self.config.on_bad_row == "skip" and tap.split != "test":
                 self._recall_convictions(tap)
@@ -193,67 +200,74 @@ class Attempt:
         if report is not None:
             self.decisions.after_preflight(report)
 
-    def tap(self, loader: DataLoader, split: str, patches: Patches) -> Tap:
-        """An Accelerate loader is tapped from within, ahead of its move to the device. Any other is wrapped."""
-        inner = loader.base_dataloader if is_prepared(loader) else loader
-        if type(inner) is TappedLoader:
-            inner.sentinel_tap.split = split
-            return inner.sentinel_tap
-        hooks = Hooks(
-            self._admit,
-            lambda rows: self.recorder.mark("data", rows),
-            self.config.on_bad_row == "skip",
-        )
-        tap = Tap(loader, split, self._datasets.get(split), hooks, self.ranks.size)
-        if is_prepared(loader):
-            patches.set(loader, "base_dataloader", TappedLoader(tap))
-        return tap
+    def _noting(self, split: str) -> Noting:
+        return Noting(self.kit.row_encoder(split), reads_on=self.config.on_bad_row == "skip")
 
-    def _admit(self, tap: Tap, envelope: Envelope) -> bool:
-        if not self.admission.admit(tap, envelope):
-            self.decisions.left_out.append(envelope)
-            return False
+    def _replaces(self, split: str) -> bool:
+        return self.config.on_bad_row == "skip" or self.unwanted.has_any(split)
+
+    def _admit(self, tap: Tap, note: BatchNote) -> bool:
+        kept = self.admission.admit(tap, note)
+        if note.skipped and not (kept and tap.in_order):  # The batch may never reach a step, which would log it.
+            self.decisions.left_out.append(BatchNote(skipped=note.skipped, epoch=note.epoch))
+            note.skipped = None
+        if kept and tap.in_order and not note.failed:
+            self._measure(note)
+        return kept
+
+    def _judge(self, tap: Tap, note: BatchNote) -> None:
+        if tap.split == "train" and self.config.skip_rows and not tap.has_seen_rows:
+            self.unwanted.request(self.config.skip_rows, obstacle=UNTOLD, length=None)
+        self.admission.judge_at_step(tap, note)
+        self._measure(note)
+
+    def _measure(self, note: BatchNote) -> None:
+        """Take from the batch what the record and the watch for spikes need, while it is on the host."""
         if self._keeps_batches and self.recorder.working:
-            room = self._budget - len(envelope.rows or b"")
-            envelope.collated, envelope.exact = self._encoder.batch(None if envelope.failed else envelope.batch, room)
-        if envelope.failed:
-            self.recorder.batch(*self.numbered([envelope], tap.split))
-            self.recorder.mark("data")
-            envelope.reraise()
-        envelope.count_labels()
-        return True
+            note.collated, note.exact = self._encoder.batch(note.batch, self._budget - len(note.rows or b""))
+        note.count_labels()
 
-    def run_pass(self, step: Callable[[object], T], inputs: object, envelope: Envelope, tap: Tap) -> T:
+    def _fetch_failed(self, tap: Tap, note: BatchNote) -> None:
+        """A stream that fails on anything but a file may have failed for its source, so no row is recorded for it."""
+        if tap.streamed and note.failed == "dataset" and note.file is None:
+            return
+        with survived("the rows of the failed batch were not recorded"):
+            if not self._replaces(tap.split):
+                self.admission.admit(tap, note)
+            self.recorder.batch(*self.numbered([note], tap.split))
+            self.recorder.mark("data")
+
+    def run_pass(self, step: Callable[[object], T], inputs: object, note: BatchNote, tap: Tap) -> T:
         """Training's own pass over a batch, stopped short of a kernel that would assert if the guard has a doubt."""
-        while envelope.doubts and self.config.on_bad_row != "warn":
+        while note.doubts and self.config.on_bad_row != "warn":
             try:
                 with CheckedIndices():
                     result = step(inputs)
             except BeyondTable as stopped:
-                if not self.stop_or_skip(stopped, envelope, tap):
+                if not self.stop_or_skip(stopped, note, tap):
                     raise
-                inputs = envelope.batch
+                inputs = note.batch
             else:
-                self.admission.let_through(envelope)
+                self.admission.let_through(note)
                 return result
         return step(inputs)
 
-    def stop_or_skip(self, stopped: BeyondTable, envelope: Envelope, tap: Tap, *, can_repeat: bool = True) -> bool:
+    def stop_or_skip(self, stopped: BeyondTable, note: BatchNote, tap: Tap, *, can_repeat: bool = True) -> bool:
         """Whether the batch has been collated again without its bad rows, and is to be run again."""
         # Other ranks are in the middle of their own pass, and cannot be asked.
         may_skip = can_repeat and self.ranks.size == 1 and tap.split == "train"
-        if not self.admission.convict(tap, envelope, stopped, may_skip=may_skip):
+        if not self.admission.convict(tap, note, stopped, may_skip=may_skip):
             return False
         self.ranks.disband()
-        self.decisions.settle([envelope], tap)
-        if envelope.true_labels is not None:
-            envelope.batch["labels"] = envelope.true_labels
+        self.decisions.settle([note], tap)
+        if note.true_labels is not None:
+            note.batch["labels"] = note.true_labels
         return True
 
-    def numbered(self, envelopes: Sequence[Envelope], split: str) -> list[Batch]:
+    def numbered(self, notes: Sequence[BatchNote], split: str) -> list[Batch]:
         """As they go into the record, in the order in which they run."""
         batches, step = [], self.recorder.step
-        for it in envelopes:
+        for it in notes:
             it.number = self._numbered = self._numbered + 1
             self.decisions.skips.rows_seen += it.size
             rows = it.rows if self._keeps_batches else None

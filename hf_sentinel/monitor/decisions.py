@@ -6,9 +6,9 @@ from typing import NamedTuple
 from hf_sentinel.messages import counted, listed, log
 from hf_sentinel.monitor.config import Config
 from hf_sentinel.monitor.endings import Endings
-from hf_sentinel.monitor.envelope import Envelope
+from hf_sentinel.monitor.loaders.tap import Tap
+from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.monitor.skipping import Skip, SkipLog
-from hf_sentinel.monitor.tap import Tap
 from hf_sentinel.monitor.unwanted import Unwanted
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording import formats
@@ -38,8 +38,8 @@ class Decisions:
         self._mode, self._recorder, self._ranks, self._endings = config.on_bad_row, recorder, ranks, endings
         self.skips, self._unwanted, self._save_checkpoint = skips, unwanted, save_checkpoint
         self.warned_batches = 0
-        self.left_out: list[Envelope] = []
-        """Batches of which no row was left, and whose skips are still to be logged."""
+        self.left_out: list[BatchNote] = []
+        """Skips that are still to be logged, and whose batches may never reach a step."""
         self._warned: set[tuple[str, str | None]] = set()
 
     def after_preflight(self, report: Report) -> None:
@@ -75,20 +75,18 @@ class Decisions:
     def _too_many(self, count: int) -> str:
         return f"{counted(count, 'bad row')} exceed max_skipped={self.skips.limit}: that many mean a broken set-up"
 
-    def settle(self, envelopes: Sequence[Envelope], tap: Tap) -> None:
+    def settle(self, notes: Sequence[BatchNote], tap: Tap) -> None:
         """Before the batches of a step run: log their skips, warn, or stop."""
-        eventful = [envelope for envelope in (*self.left_out, *envelopes) if envelope.findings or envelope.skipped]
+        eventful = [note for note in (*self.left_out, *notes) if note.findings or note.skipped]
         if not self._ranks.any(bool(eventful)):
             return
         self.left_out, step = [], self._recorder.step
         skips, bad = list[Skip](), list[_BadBatch]()
-        for envelope in eventful:
-            dispatched = tap.per_step > 1 and envelope in envelopes
-            rank = envelopes.index(envelope) % tap.per_step if dispatched else self._ranks.rank
-            skips += [
-                Skip(tap.split, row, why, step, envelope.epoch, rank) for row, why in (envelope.skipped or {}).items()
-            ]
-            bad += [_BadBatch(rank, envelope.epoch, envelope.findings)] if envelope.findings else []
+        for note in eventful:
+            dispatched = tap.notes_per_batch > 1 and note in notes
+            rank = notes.index(note) % tap.notes_per_batch if dispatched else self._ranks.rank
+            skips += [Skip(tap.split, row, why, step, note.epoch, rank) for row, why in (note.skipped or {}).items()]
+            bad += [_BadBatch(rank, note.epoch, note.findings)] if note.findings else []
         gathered = self._ranks.gather((skips, bad))
         bad = [batch for _, part in gathered for batch in part]
         findings = [finding for batch in bad for finding in batch.findings]

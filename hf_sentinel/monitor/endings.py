@@ -18,7 +18,7 @@ from hf_sentinel.failure import NON_FINITE_GRADIENTS, Failure
 from hf_sentinel.messages import InputError, log, survived
 from hf_sentinel.monitor.config import Config
 from hf_sentinel.monitor.content import Content
-from hf_sentinel.monitor.tap import Tap
+from hf_sentinel.monitor.loaders.tap import Tap
 from hf_sentinel.monitor.unwanted import Refusal
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording.folder import records_of

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from torch.utils.data import DataLoader
+from transformers import EvalPrediction, Trainer
 
 from hf_sentinel.monitor.attempt import Attempt
-from hf_sentinel.monitor.envelope import Envelope
-from hf_sentinel.monitor.tap import Tap, TappedLoader, is_prepared
-from hf_sentinel.patches import Patches
+from hf_sentinel.monitor.loaders.tap import Tap
+from hf_sentinel.monitor.note import BatchNote
+from hf_sentinel.patches import Patches, argument, is_written_in, with_argument
 from hf_sentinel.trainers.stock import StockTrainer
 
 T = TypeVar("T")
@@ -23,9 +23,9 @@ class Evaluations:
         self._attempt, self._trainer, self._datasets, self._begin = attempt, adapter.trainer, datasets, begin
         self._requested: str | None = None
 
-    def get_dataloader(self, original: Callable[..., DataLoader], *args: object, **kwargs: object) -> DataLoader:
+    def get_dataloader(self, original: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         """A split is known by its dataset, since a callback may evaluate any other under the same prefix."""
-        given = args[0] if args else kwargs.get("eval_dataset")
+        given = argument(args, kwargs, 0, "eval_dataset")
         if given is None or isinstance(given, str):
             self._requested = "eval" if given is None else f"eval_{given}"
         else:
@@ -39,45 +39,39 @@ class Evaluations:
             return "test"
         return requested or (f"{prefix}_other" if prefix in (*self._datasets, "train") else prefix)
 
-    def loop(self, original: Callable[..., T], *args: object, **kwargs: object) -> T:
+    def loop(self, original: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         attempt, trainer, recorder = self._attempt, self._trainer, self._attempt.recorder
-        loader, rest = (args[0], args[1:]) if args else (kwargs.pop("dataloader"), ())
-        split = self._split(
-            rest[0] if rest else kwargs.get("description"), str(kwargs.get("metric_key_prefix", "eval"))
-        )
+        split = self._split(argument(args, kwargs, 1, "description"), str(kwargs.get("metric_key_prefix", "eval")))
         outside = recorder.step, recorder.split, recorder.batch_number, recorder.phase
         recorder.step, recorder.split = trainer.state.global_step, split
+        tap = attempt.taps.on(argument(args, kwargs, 0, "dataloader"), split)
 
-        def prediction_step(
-            step: Callable[..., T], model: object, inputs: object, *step_args: object, **step_kwargs: object
-        ) -> T:
-            envelopes = tap.take(1)
-            for batch in attempt.numbered(envelopes, split):
+        def prediction_step(step: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+            def run(batch: object) -> T:
+                step_args, step_kwargs = with_argument(args, kwargs, 1, "inputs", batch)
+                return step(*step_args, **step_kwargs)
+
+            notes = tap.take([inputs := argument(args, kwargs, 1, "inputs")])
+            for batch in attempt.numbered(notes, split):
                 recorder.batch(batch)
                 recorder.batch_number = batch.number
-            attempt.decisions.settle(envelopes, tap)
+            attempt.decisions.settle(notes, tap)
             recorder.mark("evaluation")
-            envelope = envelopes[0] if envelopes else Envelope()
-            result = attempt.run_pass(
-                lambda batch: step(model, batch, *step_args, **step_kwargs), inputs, envelope, tap
-            )
+            result = attempt.run_pass(run, inputs, notes[0] if notes else BatchNote(), tap)
             recorder.mark("between steps")
             return result
 
-        def compute_metrics(compute: Callable[..., T], *metric_args: object, **metric_kwargs: object) -> T:
+        def gather_predictions(construct: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+            """Trainer makes an `EvalPrediction` only to hand it to `compute_metrics`."""
             recorder.mark("metrics")
-            result = compute(*metric_args, **metric_kwargs)
-            recorder.mark("between steps")
-            return result
+            construct(*args, **kwargs)
 
-        with Patches() as patches:
-            tap = attempt.tap(loader, split, patches)
-            self._begin(tap)
-            tap.arm()
+        self._begin(tap)
+        tap.arm(0, in_order=is_written_in(Trainer.__module__, original))
+        with Patches() as patches, tap:
             patches.around(trainer, "prediction_step", prediction_step)
-            if trainer.compute_metrics is not None:
-                patches.around(trainer, "compute_metrics", compute_metrics)
-            result = original(loader if is_prepared(loader) else TappedLoader(tap), *rest, **kwargs)
+            patches.around(EvalPrediction, "__init__", gather_predictions)
+            result = original(*args, **kwargs)
             attempt.decisions.settle([], tap)
         recorder.step, recorder.split, recorder.batch_number, phase = outside  # A callback may evaluate in mid-step.
         recorder.mark(phase)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hf_sentinel.contract import Contract
 from hf_sentinel.monitor.attempt import Attempt
-from hf_sentinel.monitor.envelope import Envelope
+from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.rules.base import Advice
 from hf_sentinel.rules.weights.idle_steps import STALE_OPTIMIZER, IdleSteps
 from hf_sentinel.scan.findings import setup_finding
@@ -21,13 +21,13 @@ class IdleWatch:
         self._watching = self._rule.name not in attempt.config.ignore and not resumed
         self._steps = self._idle = self._unlabelled = 0
 
-    def observe(self, norm: float, window: Sequence[Envelope]) -> None:
+    def observe(self, norm: float, window: Sequence[BatchNote]) -> None:
         """Before each update."""
-        if not self._watching or any(envelope.weightless for envelope in window):
+        if not self._watching or any(note.weightless for note in window):
             return
         self._steps += 1
         self._idle += norm == 0
-        self._unlabelled += norm == 0 and all(envelope.size and not envelope.labels for envelope in window)
+        self._unlabelled += norm == 0 and all(note.size and not note.labels for note in window)
         if advice := self._advice():
             self._watching = False
             self._attempt.decisions.warn([setup_finding(self._rule, advice, "train")], 0)

@@ -11,16 +11,16 @@ from hf_sentinel.messages import log, survived
 from hf_sentinel.monitor import gradients
 from hf_sentinel.monitor.attempt import Attempt, Supervisor, open_record
 from hf_sentinel.monitor.config import Config
-from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.indices import BeyondTable, CheckedIndices
+from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.monitor.sites import site_of_loop
-from hf_sentinel.monitor.tap import is_prepared
-from hf_sentinel.patches import Patches
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording.randomness import random_state
 from hf_sentinel.rules.rows.non_finite_gradient import NonFiniteGradient
 from hf_sentinel.trainers.loop import PlainLoop
+
+_END = object()
 
 
 class LoopRun:
@@ -32,16 +32,16 @@ class LoopRun:
         optimizer: torch.optim.Optimizer | None,
         supervisor: Supervisor | None,
     ) -> None:
-        self.loader, self._patches, self._steps, self._epochs = loader, Patches(), 0, 0
+        self.loader, self._steps, self._epochs = loader, 0, 0
         self._device = next((parameter.device for parameter in adapter.model.parameters()), torch.device("cpu"))
         site, datasets, ranks = site_of_loop(config), adapter.datasets(), Ranks.announced()
         recorder = open_record(
             config, site, ranks, adapter.name, datasets, device=self._device.type, optimizer_known=False
         )
         self.attempt = Attempt(config, adapter, datasets, ranks, recorder, supervisor=supervisor)
-        self._tap = self.attempt.tap(loader, "train", self._patches)
+        self._tap = self.attempt.taps.on(loader, "train")
         self._pass, self._hook = ExitStack(), None
-        self._doubted: Envelope | None = None
+        self._doubted: BatchNote | None = None
         if config.on_spike == "skip":
             log.warning('on_spike="skip" does nothing in a plain loop, whose loss Sentinel does not see')
         if optimizer is not None and NonFiniteGradient().name not in config.ignore:
@@ -56,7 +56,7 @@ class LoopRun:
 
     def close(self) -> None:
         self._pass.close()
-        self._patches.undo()
+        self.attempt.taps.close()
         if self._hook:
             self._hook.remove()
 
@@ -69,9 +69,9 @@ class LoopRun:
     def begin_pass(self) -> Iterator[Batch]:
         """The ranks of a loop may each make passes of their own, so they never wait for each other here."""
         self.attempt.begin(self._tap, keeps_model=os.environ.get("LOCAL_RANK", "0") == "0")
-        self._tap.arm(self._epochs)
+        self._tap.arm(self._epochs, in_order=True)
         self._epochs += 1
-        return _Batches(self, iter(self.loader if is_prepared(self.loader) else self._tap))
+        return _Batches(self, iter(self.loader))
 
     def next_batch(self, batches: Iterator[Batch]) -> Batch:
         attempt, recorder = self.attempt, self.attempt.recorder
@@ -80,26 +80,30 @@ class LoopRun:
             attempt.admission.let_through(self._doubted)
         self._doubted = None
         recorder.mark("data")
-        for batch in batches:
+        while (batch := self._read(batches)) is not _END:
             self._steps = recorder.step = self._steps + 1
-            envelopes = self._tap.take(1)
+            notes = self._tap.take([batch])
             with survived("this step was not recorded"):
-                recorder.window(attempt.numbered(envelopes, "train"), random_state(self._device), [], None, None)
-            recorder.batch_number = envelopes[-1].number if envelopes else 0
-            attempt.decisions.settle(envelopes, self._tap)
-            envelope = envelopes[0] if envelopes else Envelope()
+                recorder.window(attempt.numbered(notes, "train"), random_state(self._device), [], None, None)
+            recorder.batch_number = notes[-1].number if notes else 0
+            attempt.decisions.settle(notes, self._tap)
+            note = notes[0] if notes else BatchNote()
             # The user computes the loss, so a stand-in batch cannot be given no weight. One process omits it.
-            if envelope.weightless and attempt.ranks.size == 1:
+            if note.weightless and attempt.ranks.size == 1:
                 continue
-            if envelope.true_labels is not None:
-                batch["labels"] = envelope.true_labels.to(batch["labels"].device)
-            if envelope.doubts and attempt.config.on_bad_row != "warn":
-                self._doubted = envelope
+            if note.true_labels is not None:
+                batch["labels"] = note.true_labels.to(batch["labels"].device)
+            if note.doubts and attempt.config.on_bad_row != "warn":
+                self._doubted = note
                 self._pass.enter_context(CheckedIndices())
             recorder.mark("step")
             return batch
         recorder.mark("between steps")
         raise StopIteration
+
+    def _read(self, batches: Iterator[Batch]) -> Batch:
+        with self._tap:
+            return next(batches, _END)
 
 
 class _Batches:

@@ -9,7 +9,7 @@ import torch
 
 from hf_sentinel.data.columns import IGNORED
 from hf_sentinel.messages import log, survived
-from hf_sentinel.monitor.envelope import Envelope
+from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.monitor.unwanted import BY_REQUEST
 from hf_sentinel.scan.loading import Collator, Row, copy_of
 
@@ -29,7 +29,7 @@ class Skip(NamedTuple):
 
 
 def without(
-    envelope: Envelope,
+    note: BatchNote,
     rows: Sequence[Row],
     bad: set[int],
     collate: Collator,
@@ -58,13 +58,13 @@ def without(
     if training and keep_size and labels is not None and ignorable and len(labels) == len(rows):
         labels[sorted(bad)] = IGNORED
     elif training and not good:
-        envelope.weightless = True
+        note.weightless = True
         if labels is not None and ignorable:  # Until the step's tokens have been counted.
-            envelope.true_labels, batch["labels"] = labels, torch.full_like(labels, IGNORED)
-    envelope.batch, envelope.error, envelope.failed = batch, None, ""
-    envelope.ids, envelope.indices = (
+            note.true_labels, batch["labels"] = labels, torch.full_like(labels, IGNORED)
+    note.batch, note.error, note.failed, note.readable = batch, None, "", None
+    note.ids, note.indices = (
         [numbers[place] for place in good] if numbers and good and not keep_size else None
-        for numbers in (envelope.ids, envelope.indices)
+        for numbers in (note.ids, note.indices)
     )
     return kept
 

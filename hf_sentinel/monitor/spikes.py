@@ -7,8 +7,8 @@ from contextlib import suppress
 from hf_sentinel.diagnosis.spikes.findings import RULE, suspicion, to_diagnose, worst
 from hf_sentinel.messages import InputError, counted, listed, log, survived
 from hf_sentinel.monitor.attempt import Attempt
-from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.levels import MEMORY, Detector
+from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.monitor.skipping import Skip
 from hf_sentinel.recording import formats
 from hf_sentinel.recording.formats import KEPT_SPIKES, Excess, Spike
@@ -30,14 +30,14 @@ class SpikeWatch:
         self._worst: list[Spike] = []
         self.steps: list[int] = []
 
-    def rejects(self, norm: float | None, loss: float | None, window: Sequence[Envelope]) -> bool:
+    def rejects(self, norm: float | None, loss: float | None, window: Sequence[BatchNote]) -> bool:
         """Whether this step's update is to be dropped. Every rank must call this before every update."""
         if not self._watching:
             return False
         if self._has_a_past:
             self._recall()
         own = (math.nan, math.nan) if loss is None or norm is None else (loss, norm)
-        mean_loss, mean_norm, size = self._ranks.means((*own, sum(envelope.labels for envelope in window)))
+        mean_loss, mean_norm, size = self._ranks.means((*own, sum(note.labels for note in window)))
         excesses = self._detector.observe(mean_loss, mean_norm, size)
         return bool(excesses) and self._spiked(excesses, window, has_gradients=mean_norm > 0)
 
@@ -54,7 +54,7 @@ class SpikeWatch:
             for loss, norm in self._ranks.first(past):
                 self._detector.observe(loss, norm)
 
-    def _spiked(self, excesses: list[Excess], window: Sequence[Envelope], *, has_gradients: bool) -> bool:
+    def _spiked(self, excesses: list[Excess], window: Sequence[BatchNote], *, has_gradients: bool) -> bool:
         step, rank = self._recorder.step, self._ranks.rank
         own = [Skip("train", row, RULE, step, one.epoch, rank) for one in window for row in one.ids or ()]
         skips = [skip for part in self._ranks.gather(own) for skip in part]

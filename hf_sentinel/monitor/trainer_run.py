@@ -1,29 +1,28 @@
 """Following one `train()`, `evaluate()` or `predict()` from inside, by wrapping a few public methods of the trainer."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import xxhash
-from torch.utils.data import DataLoader
-from transformers import TrainerControl
+from transformers import Trainer, TrainerControl
 
 from hf_sentinel.diagnosis.spikes.findings import to_show
 from hf_sentinel.failure import NON_FINITE_GRADIENTS
-from hf_sentinel.messages import warn_of_fault
+from hf_sentinel.messages import survived, warn_of_fault
 from hf_sentinel.monitor import gradients
 from hf_sentinel.monitor.attempt import Attempt, Supervisor, open_record, row_count
 from hf_sentinel.monitor.checkpoints import Checkpoints, step_of
 from hf_sentinel.monitor.config import Config
-from hf_sentinel.monitor.envelope import Envelope
 from hf_sentinel.monitor.evaluation import Evaluations
 from hf_sentinel.monitor.idleness import IdleWatch
+from hf_sentinel.monitor.loaders.tap import Tap, loader_behind
+from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.monitor.sites import site_of_trainer
 from hf_sentinel.monitor.skipping import Skip
 from hf_sentinel.monitor.spikes import SpikeWatch
-from hf_sentinel.monitor.tap import Pass, Tap, TappedLoader, is_prepared
-from hf_sentinel.patches import Patches
+from hf_sentinel.patches import Patches, argument, is_written_in, with_argument
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording.randomness import random_state, restore_rng
@@ -94,12 +93,12 @@ class TrainerRun:
         self._statistics = gradients.running_statistics(trainer.model)
         self._earlier_wrapper = adapter.wrapper
         self._start: _StepStart | None = None
-        self._epoch: tuple[Iterator[Batch], Iterator[Batch]] | None = None
-        """The iterator that Trainer holds, and the one to read in its place."""
-        self._taps: list[Tap] = []
-        self._window: list[Envelope] = []
-        self._waiting: list[Envelope] = []
-        self._running = Envelope()
+        self._loader: object = None
+        self._epoch: tuple[object, Tap] | None = None
+        """The iterator that Trainer reads in this epoch, and the tap on its loader."""
+        self._window: list[BatchNote] = []
+        self._waiting: list[BatchNote] = []
+        self._running = BatchNote()
         self._losses: list[torch.Tensor] = []
         self._norm: torch.Tensor | None = None
         self._last_step: tuple[float | None, float | None] = (None, None)
@@ -130,7 +129,8 @@ class TrainerRun:
         self._patches.undo()
         self._spikes.sum_up()
         # Nothing may keep loader workers alive.
-        self._epoch, self._taps, self._window, self._waiting = None, [], [], []
+        self.attempt.taps.close()
+        self._loader, self._epoch, self._window, self._waiting = None, None, [], []
 
     def _begin(self, tap: Tap, planned_batches: int | None = None) -> None:
         self.attempt.ranks.connect(have_met=self._adapter.wrapper not in (None, self._earlier_wrapper))
@@ -140,83 +140,84 @@ class TrainerRun:
             planned_batches=planned_batches,
         )
 
-    def _get_train_dataloader(self, original: Callable[[], DataLoader]) -> DataLoader:
-        loader = original()
-        if is_prepared(loader) or not isinstance(loader, DataLoader):
-            return loader
-        return TappedLoader(self.attempt.tap(loader, "train", self._patches))  # A subclass built its own.
+    def _get_train_dataloader(self, original: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+        self._loader = loader = original(*args, **kwargs)
+        with survived("the rows of each batch may not be known"):
+            self.attempt.taps.on(loader, "train")
+        return loader
 
-    def _begin_epoch(self, iterator: Iterator[Batch]) -> None:
+    def _begin_epoch(self, iterator: object, *, in_order: bool) -> Tap:
         """A resumed run rebuilds its loader, so the live one is found through the epoch's iterator."""
-        frame, state = getattr(iterator, "gi_frame", None), self._trainer.state
-        owner = iterator.tap if isinstance(iterator, Pass) else frame.f_locals.get("self") if frame else None
-        known = type(owner) is Tap or is_prepared(owner)
-        tap = owner if type(owner) is Tap else self.attempt.tap(owner if known else iterator, "train", self._patches)
-        self._taps = [*(other for other in self._taps if other is not tap), tap]
-        self._epoch = iterator, iterator if known else iter(tap)
-        self._begin(tap, (state.max_steps - state.global_step) * self._trainer.args.gradient_accumulation_steps)
-        tap.arm(int(state.epoch or 0))
+        state, accumulation = self._trainer.state, self._trainer.args.gradient_accumulation_steps
+        live = loader_behind(iterator)
+        tap = self.attempt.taps.on(self._loader if live is None else live, "train")
+        self._epoch = iterator, tap
+        self._begin(tap, (state.max_steps - state.global_step) * accumulation)
+        tap.arm(int(state.epoch or 0), in_order=in_order and live is not None, window=accumulation)
         self._recorder.mark("data")
+        return tap
 
-    def _get_batch_samples(
-        self, original: Callable[..., Window], iterator: Iterator[Batch], *args: object, **kwargs: object
-    ) -> Window:
+    def _get_batch_samples(self, original: Callable[..., Window], /, *args: object, **kwargs: object) -> Window:
         trainer, recorder, before_fetch = self._trainer, self._recorder, None
         recorder.step, recorder.split = trainer.state.global_step + 1, "train"
+        iterator = argument(args, kwargs, 0, "epoch_iterator")
         if not self._epoch or iterator is not self._epoch[0]:
-            self._begin_epoch(iterator)
+            tap = self._begin_epoch(iterator, in_order=is_written_in(Trainer.__module__, original))
             # A run resumed at an epoch's start loads the random state before the fetch; elsewhere, after it.
             before_fetch = random_state(trainer.args.device)
-        elif not self._taps[-1].announces_fetches:
+        elif not (tap := self._epoch[1]).announces_fetches:
             recorder.mark("data")
-        assert self._epoch
-        tap = self._taps[-1]
-        batches, items = original(self._epoch[1], *args, **kwargs)
-        self._window = envelopes = tap.take(len(batches))
-        self._waiting, self._losses = envelopes[tap.per_step - 1 :: tap.per_step], []
+        with tap:
+            window = batches, items = original(*args, **kwargs)
+        self._window = notes = tap.take(batches)
+        self._waiting, self._losses = notes[tap.notes_per_batch - 1 :: tap.notes_per_batch], []
         try:
             rng = random_state(trainer.args.device)
             self._start = _StepStart(recorder.step, before_fetch or rng, [one.clone() for one in self._statistics])
             rates = [float(group["lr"]) for group in trainer.optimizer.param_groups]
-            recorder.window(self.attempt.numbered(envelopes, "train"), rng, rates, *self._last_step)
+            recorder.window(self.attempt.numbered(notes, "train"), rng, rates, *self._last_step)
         except Exception as error:
             warn_of_fault("this step was not recorded", error)
-        self.attempt.decisions.settle(envelopes, tap)
-        for batch, envelope in zip(batches, envelopes):
-            if envelope.true_labels is not None:
-                batch["labels"] = envelope.true_labels.to(batch["labels"].device)
-                items = items.clamp(min=1) if isinstance(items, torch.Tensor) else items and max(items, 1)
-        return batches, items
+        self.attempt.decisions.settle(notes, tap)
+        for batch, note in zip(batches, notes):
+            if note.true_labels is not None:
+                batch["labels"] = note.true_labels.to(batch["labels"].device)
+                window = batches, items.clamp(min=1) if isinstance(items, torch.Tensor) else items and max(items, 1)
+        return window
 
-    def _training_step(
-        self,
-        original: Callable[..., torch.Tensor],
-        model: torch.nn.Module,
-        inputs: Batch,
-        *args: object,
-        **kwargs: object,
-    ) -> torch.Tensor:
+    def _training_step(self, original: Callable[..., torch.Tensor], /, *args: object, **kwargs: object) -> torch.Tensor:
+        def run(batch: Batch) -> torch.Tensor:
+            step_args, step_kwargs = with_argument(args, kwargs, 1, "inputs", batch)
+            return original(*step_args, **step_kwargs)
+
+        if not self._epoch:  # A loop of the subclass's own, which fetches its batches in another way.
+            return original(*args, **kwargs)
         recorder, waiting = self._recorder, self._waiting
-        self._running = envelope = waiting.pop(0) if waiting else Envelope(number=recorder.batch_number)
-        recorder.batch_number = envelope.number
+        self._running = note = waiting.pop(0) if waiting else BatchNote(number=recorder.batch_number)
+        recorder.batch_number = note.number
         recorder.mark("forward")
-        loss = self.attempt.run_pass(
-            lambda batch: original(model, batch, *args, **kwargs), inputs, envelope, self._taps[-1]
-        )
-        self._losses.append(loss * 0 if self._running.weightless else loss)
+        loss = self.attempt.run_pass(run, argument(args, kwargs, 1, "inputs"), note, self._epoch[1])
+        self._losses.append(loss * 0 if note.weightless else loss)
         if not waiting:
             recorder.advance("optimizer")
         return self._losses[-1]
 
-    def _backward(self, original: Callable[..., T], loss: torch.Tensor, **kwargs: object) -> T:
+    def _backward(self, original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         self._recorder.advance("backward")
-        return original(loss * 0 if self._running.weightless else loss, **kwargs)
+        if self._running.weightless:
+            args, kwargs = with_argument(args, kwargs, 0, "loss", argument(args, kwargs, 0, "loss") * 0)
+        return original(*args, **kwargs)
 
-    def _clip_grad_norm(self, original: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
+    def _clip_grad_norm(
+        self, original: Callable[..., torch.Tensor], /, *args: object, **kwargs: object
+    ) -> torch.Tensor:
         self._norm = original(*args, **kwargs)
         return self._norm
 
-    def _log(self, original: Callable[..., T], logs: dict[str, float], *args: object, **kwargs: object) -> T:
+    def _log(self, original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        logs = argument(args, kwargs, 0, "logs")
+        if not isinstance(logs, dict):
+            return original(*args, **kwargs)
         decisions, report, at_end = self.attempt.decisions, self.attempt.endings.report, "train_runtime" in logs
         counts = {
             "skipped_rows": len(decisions.skips.rows),
@@ -225,12 +226,14 @@ class TrainerRun:
             "warnings": len(report.findings) - len(report.errors) if at_end else 0,
         }
         ours = {f"sentinel/{name}": count for name, count in counts.items() if at_end or (count and "loss" in logs)}
-        logged = logs | ours
-        result = original(logged, *args, **kwargs)
-        logs.update({name: value for name, value in logged.items() if name not in ours})  # train() returns this dict.
-        return result
+        logs.update(ours)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            for name in ours:  # train() returns this dict as its metrics.
+                logs.pop(name, None)
 
-    def _before_update(self, callbacks: Callable[..., T], *args: object, **kwargs: object) -> T:
+    def _before_update(self, callbacks: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         """The user's own callback may clear bad gradients, and then there is nothing to stop for."""
         control, ruinous = callbacks(*args, **kwargs), False
         try:
@@ -273,8 +276,8 @@ class TrainerRun:
             self.attempt.endings.stop_on_gradients(None, in_time=False)
         self._undo(start)
         if self._config.on_bad_row == "skip" and ranks.connected:  # A rank that skipped alone would drift away.
-            rows = [row for envelope in self._window for row in envelope.ids or ()]
-            own = [Skip("train", row, _RULE, start.step, self._taps[-1].epoch, ranks.rank) for row in rows]
+            rows = [(note, row) for note in self._window for row in note.ids or ()]
+            own = [Skip("train", row, _RULE, start.step, note.epoch, ranks.rank) for note, row in rows]
             skips = [skip for part in ranks.gather(own) for skip in part]
             if skips and decisions.has_room_for(skips):
                 decisions.skip(skips, update=True)

@@ -56,6 +56,9 @@ class Unwanted:
             raise Refusal(f"skip_rows names row {max(rows)}, but the dataset has {total:,} rows, numbered from 0")
         self.add("train", (), rows, BY_REQUEST)
 
+    def has_any(self, split: str) -> bool:
+        return bool(self._set_aside.get(split) or self._of_user.get(split))
+
     def is_requested(self, split: str | None, source_row: int) -> bool:
         return self._of_user.get(split or "", {}).get(source_row) == BY_REQUEST
 
@@ -66,7 +69,7 @@ class Unwanted:
 
     def among(self, split: str, rows: Sequence[int]) -> tuple[dict[int, str], dict[int, str]]:
         """The places in a batch whose row goes, and those whose row loses a part, each with the reason."""
-        if not (self._set_aside.get(split) or self._of_user.get(split)):
+        if not self.has_any(split):
             return {}, {}
         whole = {place: why for place, row in enumerate(rows) if (why := self.whole(split, row))}
         parts = {place: self.parts(split, row) for place, row in enumerate(rows) if place not in whole}

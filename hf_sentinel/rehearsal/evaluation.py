@@ -11,7 +11,7 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from hf_sentinel.monitor.attempt import Attempt
-from hf_sentinel.monitor.tap import Tap
+from hf_sentinel.monitor.loaders.tap import Tap
 from hf_sentinel.patches import Patches
 from hf_sentinel.probe.throwaway import Unchecked
 from hf_sentinel.rehearsal.feeding import Chosen, Drawn, feed, feed_the_first
@@ -87,7 +87,7 @@ class Evaluation:
 
     def _feed(self, loader: DataLoader, split: str, batches: int | None, patches: Patches) -> int | None:
         """Returns how many batches will be evaluated, which is the same on every rank."""
-        tap = self._attempt.tap(loader, split, patches)  # Sentinel's own wrapper lies inside this one.
+        tap = self._attempt.taps.on(loader, split)  # Sentinel's own wrapper lies inside this one.
         whole = batches is not None and (self._whole or batches <= _BATCHES) and not self._sizes
         try:
             chosen = self._choose(tap, split)

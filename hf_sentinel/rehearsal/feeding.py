@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from hf_sentinel.data.numbering import renumbered, way_back
 from hf_sentinel.messages import counted, listed
 from hf_sentinel.monitor.attempt import Attempt
-from hf_sentinel.monitor.tap import Tap, is_prepared
+from hf_sentinel.monitor.loaders.tap import Tap
 from hf_sentinel.patches import Patches
 from hf_sentinel.probe.source_lines import lines_in
 from hf_sentinel.probe.throwaway import Unchecked
@@ -28,10 +28,6 @@ class Drawn(NamedTuple):
     rows: list[int]
     length: int | None = None
     """Its rows are cut to this."""
-
-
-def tap_of(loader: DataLoader) -> Tap | None:
-    return getattr(loader.base_dataloader if is_prepared(loader) else loader, "sentinel_tap", None)
 
 
 class Chosen:

@@ -11,7 +11,7 @@ from hf_sentinel.monitor.attempt import Attempt
 from hf_sentinel.patches import Patches
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.probe.throwaway import Unchecked
-from hf_sentinel.rehearsal.feeding import Chosen, Drawn, feed, tap_of
+from hf_sentinel.rehearsal.feeding import Chosen, Drawn, feed
 from hf_sentinel.rehearsal.journal import Journal
 from hf_sentinel.rehearsal.progress import Fitting, Stage
 from hf_sentinel.rehearsal.resources import reserve, wait_for
@@ -53,7 +53,7 @@ class Stepper:
         self._trainer, self._journal, self._fitting = trainer, journal, fitting
         self.remaining, self._first = remaining(trainer), trainer.state.global_step
         self._loader = trainer.callback_handler.train_dataloader
-        self._tap, self._chosen, reason = tap_of(self._loader), None, ""
+        self._tap, self._chosen, reason = attempt.taps.of(self._loader), None, ""
         try:
             planned = None if self._first else self.remaining.steps * accumulation
             self._chosen = Chosen(self._tap, adapter, attempt, ordinary=4 * accumulation, planned=planned)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hf_sentinel.data.media import why_unreadable
 from hf_sentinel.data.objects import Unreadable, portable
 from hf_sentinel.messages import InputError, one_line
+from hf_sentinel.patches import is_written_in
 from hf_sentinel.probe import throwaway
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ Collator = Callable[[list[Row]], Any]
 Inputs = Callable[[Any], Any]
 """From a collated batch to what the model meets."""
 USUAL_BATCH_SIZE = 8
+FETCHERS, _LOADERS = "torch.utils.data._utils.fetch", "torch.utils.data.dataloader"
 
 
 class Refused(InputError):
@@ -36,10 +38,8 @@ class Loading:
 
     @classmethod
     def of(cls, loader: "DataLoader", inputs: Inputs | None = None) -> "Loading":
-        loader = getattr(loader, "__dict__", {}).get(
-            "base_dataloader", loader
-        )  # Accelerate's own would talk to the other ranks.
-        if not tells_its_rows(loader):
+        loader = inner_loader(loader)  # Accelerate's own would talk to the other ranks.
+        if not (fetches_rows(loader) and iterates_as_torch(loader)):
             raise throwaway.Unchecked("its loader does not tell its rows")
         return cls(loader.dataset, loader.collate_fn, loader, inputs)
 
@@ -119,11 +119,27 @@ class Loading:
             loader.worker_init_fn(0)
 
 
-def tells_its_rows(loader: "DataLoader") -> bool:
-    """Whether this is a DataLoader that makes batches of rows in the usual way."""
-    stock = sys.modules["torch"].utils.data.DataLoader
-    plain = isinstance(loader, stock) and type(loader).__iter__ is stock.__iter__
-    return plain and getattr(loader, "batch_sampler", None) is not None
+def inner_loader(loader: Any) -> Any:
+    """The DataLoader inside one of Accelerate's, or inside a framework's that is modelled on those."""
+    return getattr(loader, "__dict__", {}).get("base_dataloader", loader)
+
+
+def fetches_rows(loader: object) -> bool:
+    """Whether this is a DataLoader that draws batches of rows, and has torch's own fetcher read them."""
+    data = sys.modules["torch"].utils.data
+    if not isinstance(loader, data.DataLoader) or loader.batch_sampler is None:
+        return False
+    kind = "_IterableDatasetFetcher" if isinstance(loader.dataset, data.IterableDataset) else "_MapDatasetFetcher"
+    made_by_torch = is_written_in(_LOADERS, data._DatasetKind.create_fetcher)
+    return made_by_torch and is_written_in(FETCHERS, getattr(sys.modules[FETCHERS], kind).fetch)
+
+
+def iterates_as_torch(loader: "DataLoader") -> bool:
+    """Whether iterating the loader runs only torch's own code, which yields each batch as it is collated."""
+    module = sys.modules[_LOADERS]
+    iterators = (module._SingleProcessDataLoaderIter, module._MultiProcessingDataLoaderIter)
+    methods = [type(loader).__iter__, loader._get_iterator, *(kind.__next__ for kind in iterators)]
+    return all(is_written_in(_LOADERS, method) for method in methods)
 
 
 def only_row(batch: Any) -> Row:

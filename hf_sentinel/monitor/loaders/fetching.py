@@ -1,0 +1,97 @@
+"""Watching torch's fetcher read and collate one batch, in the training process or in a worker."""
+
+import operator
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hf_sentinel.data.media import file_behind
+from hf_sentinel.monitor.note import BatchNote
+from hf_sentinel.patches import is_written_in
+from hf_sentinel.probe.step import Batch
+from hf_sentinel.recording.rows import RowEncoder
+from hf_sentinel.scan.loading import FETCHERS, Row
+
+Fetcher = Any
+"""One of torch's, which have no public type."""
+
+
+class Noting(NamedTuple):
+    """How fetches are noted. A worker gets a copy."""
+
+    encoder: RowEncoder
+    reads_on: bool
+    """After a row that raises, the rest of its batch is read, since skipping is to train on that."""
+
+
+def can_be_watched(fetcher: Fetcher) -> bool:
+    """Only torch's own fetcher is known to make one batch of the very rows that it is asked for."""
+    return is_written_in(FETCHERS, getattr(fetcher, "fetch", None)) and fetcher.auto_collation
+
+
+def noted_fetch(
+    fetcher: Fetcher, keys: Any, note: BatchNote, noting: Noting, announce: Callable[[BatchNote], None] | None = None
+) -> Batch:
+    """Call `fetcher.fetch(keys)`, and fill in the note. `announce` is called once the note has the rows' indices."""
+    collate, is_stream, collating = fetcher.collate_fn, hasattr(fetcher, "dataset_iter"), False
+
+    def note_and_collate(rows: list[Row]) -> Batch:
+        nonlocal collating
+        collating = True
+        note.note_rows(rows, noting.encoder)
+        if note.size and note.indices and note.size != len(note.indices):  # `__getitems__` has dropped or added rows.
+            note.indices = None
+        return collate(rows)
+
+    note.indices = None if is_stream else _as_indices(keys)
+    if announce:
+        announce(note)
+    fetcher.collate_fn = note_and_collate
+    try:
+        if noting.reads_on and note.indices and not getattr(fetcher.dataset, "__getitems__", None):
+            return note_and_collate(_read_each(fetcher.dataset, keys, note))
+        return type(fetcher).fetch(fetcher, keys)
+    except StopIteration:
+        raise
+    except Exception as error:
+        note.failed, note.file = "collator" if collating else "dataset", file_behind(error)
+        if is_stream and not collating:
+            note.size = _rows_up_to(error)
+        raise
+    finally:
+        fetcher.collate_fn = collate
+
+
+def _as_indices(keys: object) -> list[int] | None:
+    """None for keys of the sampler's own making, and for an iterator, which can be read only once."""
+    if isinstance(keys, list | tuple | range | np.ndarray | torch.Tensor):
+        with suppress(TypeError):
+            return list(map(operator.index, keys))
+    return None
+
+
+def _read_each(dataset: Any, keys: list[int], note: BatchNote) -> list[Row]:
+    rows, errors = list[Row](), []
+    for key in keys:
+        try:
+            rows.append(dataset[key])
+        except Exception as error:
+            rows.append(None)
+            errors.append(error)
+    if errors:
+        note.readable = rows
+        raise errors[0]
+    return rows
+
+
+def _rows_up_to(error: Exception) -> int:
+    """How many rows of the batch a stream had reached, the failing one included. 0 if the stream reads ahead."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    read = [frame.f_locals.get("data") for frame in frames if frame.f_globals.get("__name__") == FETCHERS]
+    stages = [getattr(frame.f_locals.get("self"), "__dict__", {}) for frame in frames]
+    reads_ahead = any("buffer_size" in one or (one.get("batched") and one.get("batch_size") != 1) for one in stages)
+    return len(read[0]) + 1 if read and isinstance(read[0], list) and not reads_ahead else 0

@@ -1,0 +1,103 @@
+"""Hooks on the iterator that a DataLoader makes. They pass every call through, unless a listener asks for the batch."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader, dataloader
+
+from hf_sentinel.monitor.loaders.fetching import Noting, can_be_watched, noted_fetch
+from hf_sentinel.monitor.loaders.workers import Inbox, WorkerStart
+from hf_sentinel.monitor.note import BatchNote
+from hf_sentinel.patches import Patches, is_written_in
+from hf_sentinel.probe.step import Batch
+
+
+class Listener(Protocol):
+    def claims(self, iterator: "WatchedIterator") -> bool:
+        """Whether the iterator's next batch is one of the run's own."""
+
+    def next_batch(self, iterator: "WatchedIterator") -> Batch:
+        """Call `iterator.read`, and return what the iterator is to yield."""
+
+
+class _Listening(threading.local):
+    listener: Listener | None = None
+
+
+listening = _Listening()
+_watched: "weakref.WeakKeyDictionary[object, WatchedIterator]" = weakref.WeakKeyDictionary()
+
+
+def watch_new_iterators(noting_for: Callable[[DataLoader], Noting | None], patches: Patches) -> None:
+    """While the patches hold, watch each new iterator over a loader for which `noting_for` has an answer."""
+
+    def construct(original: Callable[..., None], iterator: object, /, *args: Any, **kwargs: Any) -> None:
+        loader = args[0] if args else kwargs.get("loader")
+        noting = noting_for(loader) if iterator not in _watched else None
+        with Patches() as starting:
+            if noting:
+                _watched[iterator] = watched = WatchedIterator(iterator, loader)
+                if isinstance(iterator, dataloader._MultiProcessingDataLoaderIter):
+                    start = WorkerStart(loader.worker_init_fn, iterator, watched.open_inbox(), noting)
+                    starting.set(loader, "worker_init_fn", start)  # Only the iterator's constructor reads it.
+            original(iterator, *args, **kwargs)
+
+    for kind in (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter):
+        patches.around(kind, "__init__", construct)
+
+
+def watched(iterator: object) -> "WatchedIterator | None":
+    return _watched.get(iterator) if isinstance(iterator, dataloader._BaseDataLoaderIter) else None
+
+
+class WatchedIterator:
+    """It lives as long as the iterator, and holds that weakly, since workers end when nothing refers to it."""
+
+    def __init__(self, iterator: Any, loader: DataLoader) -> None:
+        self._iterator, self.loader, self.dataset = weakref.ref(iterator), weakref.ref(loader), loader.dataset
+        self._note, self._inbox = BatchNote(), None
+        iterator._next_data = self._next_data
+
+    def open_inbox(self) -> Inbox:
+        iterator, self._inbox = self._iterator(), Inbox()
+        iterator._get_data, iterator._process_data = self._get_data, self._process_data
+        return self._inbox
+
+    @property
+    def is_at_start(self) -> bool:
+        return not self._iterator()._num_yielded
+
+    def read(self, noting: Noting, announce: Callable[[BatchNote], None]) -> Batch:
+        """Have the iterator make its next batch. Whether this returns or raises, `take_note` then has the note."""
+        iterator = self._iterator()
+        fetcher, next_data = getattr(iterator, "_dataset_fetcher", None), type(iterator)._next_data
+        if not can_be_watched(fetcher):
+            return next_data(iterator)
+        fetcher.fetch = functools.partial(noted_fetch, fetcher, note=self._note, noting=noting, announce=announce)
+        try:
+            return next_data(iterator)
+        finally:
+            del fetcher.fetch
+
+    def take_note(self) -> BatchNote:
+        """The note is empty under a `_next_data` that is not torch's, which may return another batch than it read."""
+        note, self._note = self._note, BatchNote()
+        return note if is_written_in(dataloader.__name__, type(self._iterator())._next_data) else BatchNote()
+
+    def _next_data(self) -> Batch:
+        listener, iterator = listening.listener, self._iterator()
+        self._note = BatchNote()
+        return listener.next_batch(self) if listener and listener.claims(self) else type(iterator)._next_data(iterator)
+
+    def _get_data(self) -> tuple[object, object]:
+        iterator = self._iterator()
+        message = type(iterator)._get_data(iterator)
+        self._inbox.receive(*message)
+        return message
+
+    def _process_data(self, result: object, *args: object, **kwargs: object) -> Batch:
+        iterator, self._note = self._iterator(), self._inbox.note_of(result)
+        return type(iterator)._process_data(iterator, result, *args, **kwargs)

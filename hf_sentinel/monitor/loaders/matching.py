@@ -1,0 +1,62 @@
+"""Recognising a batch by its content, after code that may have dropped, reordered or changed batches."""
+
+from collections import deque
+from contextlib import suppress
+
+import torch
+import xxhash
+
+from hf_sentinel.data.ragged import entries_of
+from hf_sentinel.monitor.note import BatchNote
+from hf_sentinel.probe.step import Batch
+from hf_sentinel.recording.codec import Encoder
+
+_Digests = dict[object, int]
+"""A checksum of each entry of a batch, the largest entry first."""
+
+
+class Matcher:
+    def __init__(self, capacity: int) -> None:
+        """Only that many notes wait, since some batches never reach a step in this process."""
+        self._waiting: deque[tuple[_Digests, BatchNote]] = deque(maxlen=capacity)
+
+    def add(self, note: BatchNote) -> None:
+        if digests := _digests(on_host(note.batch)):
+            self._waiting.append((digests, note))
+        note.batch = None
+
+    def note_for(self, batch: Batch) -> BatchNote:
+        """The oldest note whose batch this still is, or else one without rows.
+
+        It still is that batch if it has the largest entry, and if no entry that it has differs.
+        """
+        batch, note = on_host(batch), BatchNote()
+        found = _digests(batch) if self._waiting else {}
+        for place, (digests, waiting) in enumerate(self._waiting):
+            if next(iter(digests)) in found and all(found.get(name, one) == one for name, one in digests.items()):
+                note = waiting
+                del self._waiting[place]
+                break
+        note.batch = batch
+        return note
+
+
+def on_host(batch: Batch) -> Batch:
+    """The batch itself, or a copy for our own use if it has tensors on a device. Copying waits for the device."""
+    with suppress(Exception):
+        entries = entries_of(batch) or {}
+        if away := {name: one for name, one in entries.items() if isinstance(one, torch.Tensor) and not one.is_cpu}:
+            return entries | {name: tensor.detach().cpu() for name, tensor in away.items()}
+    return batch
+
+
+def _digests(batch: Batch) -> _Digests:
+    """Entries that cannot be encoded whole are left out."""
+    encoder, found = Encoder(), []
+    with suppress(Exception):
+        for name, value in (entries_of(batch) or {None: batch}).items():
+            encoder.exact = True
+            content = encoder.encode(value)
+            found += [(-len(content), name != "input_ids", name, xxhash.xxh3_64_intdigest(content))] * encoder.exact
+        return {name: digest for *_, name, digest in sorted(found, key=lambda entry: entry[:2])}
+    return {}
