@@ -378,22 +378,6 @@ def test_a_report_with_impossible_numbers_is_damaged(damage):
         hf_sentinel.Report.from_json(json.dumps(report))
 
 
-@pytest.mark.parametrize("late", ["labels", "label_ids", "bbox", "chosen_input_ids"])
-def test_a_column_that_starts_late_is_named_and_displaces_no_other(tmp_path, late):
-    row = {"input_ids": [5] * 40, "label": 1, "meta": {late: 1, "attention_mask": 1}}
-    rows = [row | {"label": 7}, *[row] * 1999, row | {late: 1, "remark": ""}]
-    (tmp_path / "rows.json").write_text(json.dumps(rows))
-    (tmp_path / "rows.jsonl").write_text(lines(rows))
-    for data, where in (
-        (rows, "row 2000"),
-        (tmp_path / "rows.json", "json:1"),
-        (tmp_path / "rows.jsonl", "jsonl:2001"),
-    ):
-        report = hf_sentinel.preflight(data, num_labels=3)
-        (note,) = [note for note in report.notes if "was not checked" in note]
-        assert note.startswith(f'"{late}"') and f"{where} has it" in note and list(report.bad_rows()) == [0]
-
-
 def test_a_list_that_makes_its_rows_is_read_by_index():
     class Tokenizing(list):
         def __getitem__(self, index):

@@ -43,6 +43,8 @@ class Length(Struct, frozen=True, kw_only=True):
     padded_limit: int | None = None
     lifted_by_positions: bool = False
     """Given `position_ids`, only their values count."""
+    given: bool = False
+    """The user stated it, and the model may have more positions."""
     source: str
     certain: bool = True
 

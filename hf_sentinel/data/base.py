@@ -1,7 +1,7 @@
 """What every source provides."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from hf_sentinel.data.chat.encoding import Chats
 
+_MOST_COLUMNS = 1000
 Record = Mapping[str, Any]
 Wanted = Callable[[], Sequence[str]]
 """The stored columns to load. It is asked again for each piece, since heavy ones drop out when time is up."""
@@ -125,10 +126,26 @@ class Split:
     """For each column of ids that is made on the fly, the user's column that it comes from."""
     text_roles: Mapping[str, str] = {}
     """The columns of text that the rules see, too."""
+    conversational = False
+    """Its rows go through a chat template."""
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
         """The work of loading each piece, in order, for any thread or rank to do."""
         raise NotImplementedError
+
+    def survey(self) -> None:
+        """Where each row names its own columns, go through all of them, to find the columns that the first lack."""
+
+    def _add_columns(self, rows: Iterable[object]) -> list[Record]:
+        """Returns the rows that brought one."""
+        known, firsts = dict.fromkeys(self.columns), []
+        for row in rows:
+            if isinstance(row, Mapping) and not row.keys() <= known.keys():
+                new = [name for name in row if len(known) < _MOST_COLUMNS or is_usual_column(str(name))]
+                firsts += [] if known.keys() >= set(new) else [row]
+                known |= dict.fromkeys(new)
+        self.columns = list(known)
+        return firsts
 
     def guesses(self) -> list[str]:
         """What had to be guessed to read the rows so far, each as a clause of the headline."""
@@ -176,6 +193,11 @@ class Joined(Split):
     @property
     def shards(self) -> Sequence[Split]:
         return self._shards
+
+    def survey(self) -> None:
+        for shard in self._shards:
+            shard.survey()
+        self.columns = list({name: None for shard in self._shards for name in shard.columns})
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
         for shard in self.shards:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -70,7 +70,7 @@ class JsonDocumentSplit(TextFileSplit):
         if large := next((place for place in self.places if place.end - place.start > MAX_LINE_BYTES), None):
             raise too_long(f"{path}:{large.line}")
         self.length = len(self.rows)
-        self.columns = list({name: None for row in self.rows[:1000] if isinstance(row, dict) for name in row})
+        self._firsts = self._add_columns(self.rows)
         if self.rows and not self.columns:
             raise InputError(f"{path} holds no rows: its first item is {not_an_object(self.rows[0])}")
 
@@ -164,9 +164,16 @@ class JsonDocumentSplit(TextFileSplit):
         def source(index: int) -> str:
             return f"{self.files[0]}:{self.places[start + index].line}" if self.places else str(self.files[0])
 
+        return Piece.of_records(self._piece_at(start), depths, source=source)
+
+    def _piece_at(self, start: int) -> list[Record | str]:
         items = self.rows[start : start + _ROWS_PER_PIECE]
-        rows = [item if isinstance(item, dict) else not_an_object(item) for item in items]
-        return Piece.of_records(rows, depths, known=self.columns, source=source)
+        return [item if isinstance(item, dict) else not_an_object(item) for item in items]
+
+    def peek(self, columns: Sequence[str]) -> Piece | None:
+        head = self._piece_at(0)
+        late = [row for row in self._firsts if not any(row is other for other in head)]
+        return Piece.of_records([*head, *late], dict.fromkeys(columns)) if head else None
 
     def edits(self, dropped: Collection[int], repaired: Mapping[int, Record]) -> Iterator[Edit]:
         if not (dropped or repaired):

@@ -2,19 +2,19 @@
 
 import io
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
 from hf_sentinel.data.arrow import piece_of
-from hf_sentinel.data.base import Piece, Record, Wanted, is_model_input
+from hf_sentinel.data.base import Piece, Record, Wanted
 from hf_sentinel.data.ragged import Ragged
 from hf_sentinel.data.text import blocks, check_nesting
 from hf_sentinel.data.text_file import LinesSplit, Span, json_bytes
@@ -22,6 +22,7 @@ from hf_sentinel.messages import InputError
 
 _HEAD_BYTES = 1 << 17
 _BLANK = b" \t\r\n\x1a\xef\xbb\xbf"
+_KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def parse_row(text: str, where: str) -> Record | str:
@@ -57,8 +58,13 @@ class JsonLinesSplit(LinesSplit):
         self._head = self._read_head(path)
         self.columns = list({name: None for row in self._head for name in row})
         self._sample = cache(lambda name: Ragged.from_rows([row.get(name) for row in self._head]))
-        usual = "|".join(name for name in self.columns if name.isascii() and name.isidentifier())
-        self._other_keys = re.compile(f'"(?!(?:{usual})")([a-z_]+)"\\s*:'.encode())
+
+    def survey(self) -> None:
+        first = 1
+        for block in blocks(self.files[0]):
+            if not _has_only(block, self.columns):
+                self._head += self._add_columns(self._row(*line) for line in numbered_lines(block, first))
+            first += block.count(b"\n")
 
     def _read_head(self, path: Path) -> list[Record]:
         rows: list[Record] = []
@@ -126,10 +132,7 @@ class JsonLinesSplit(LinesSplit):
         if not objects or objects + np.count_nonzero((firsts == ord("\n")) | (firsts == ord("\r"))) != len(firsts):
             return None
         with suppress(pa.ArrowException, UnicodeError):
-            # Typed as null, a late column makes Arrow refuse the block, while a nested key of that name does not.
-            others = {key.decode() for key in set(self._other_keys.findall(block))}
-            late = [(name, pa.null()) for name in others if is_model_input(name) and name not in columns]
-            schema = pa.schema([(name, _arrow_type(self._sample(name))) for name in columns] + late)
+            schema = pa.schema([(name, _arrow_type(self._sample(name))) for name in columns])
             table = pa.json.read_json(
                 pa.BufferReader(block),
                 pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
@@ -145,7 +148,14 @@ class JsonLinesSplit(LinesSplit):
         if rows and isinstance(rows[-1], str):
             _check_whole(block, lines[-1][0], path)
         depths = {name: self._sample(name).depth if self._sample(name).values.size else None for name in columns}
-        return Piece.of_records(rows, depths, known=self.columns)
+        return Piece.of_records(rows, depths)
+
+
+def _has_only(block: bytes, columns: Sequence[str]) -> bool:
+    """True only if every line is a row that has no other column. The values are skipped, which is quick."""
+    with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+        return set().union(*_KEYS.decode_lines(block)).issubset(columns)
+    return False
 
 
 def _check_whole(block: bytes, number: int, path: Path) -> None:

@@ -98,6 +98,10 @@ class RowsSplit(Split):
         if head and not self.columns:
             self.notes = [f"its rows cannot be scanned: {_why_malformed(head[0])}"]
 
+    def survey(self) -> None:
+        if not self.runs_user_code:
+            self._head = [*self._head, *self._add_columns(map(self._read, self._rows))]
+
     def peek(self, columns: Sequence[str]) -> Piece | None:
         return self._piece(self._head, columns) if self._head else None
 

@@ -4,15 +4,16 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from zlib import crc32
-
-import numpy as np
 
 from hf_sentinel.data.base import Piece, Record, Split, Wanted
 from hf_sentinel.data.chat.formats import shape_of
 from hf_sentinel.data.columns import LABEL_NAMES
+from hf_sentinel.data.layouts import Mix
 from hf_sentinel.data.ragged import Ragged
-from hf_sentinel.data.vocabulary import Vocabulary, encodable
+from hf_sentinel.data.text import too_long
+from hf_sentinel.data.vocabulary import MAX_TEXT_BYTES, TooMuchText, Vocabulary
 
 _USUAL = [
     ("text",), ("prompt", "completion"), ("prompt", "response"), ("question", "answer"),
@@ -23,8 +24,16 @@ _USUAL = [
 _TRAINED_ON = {name for names in _USUAL for name in names} - {"source", "target"} | {
     "chosen", "rejected", "completions", "system", "history", "context", "tools", "image", "images", "videos", "audios",
 }  # fmt: skip
+_OF_A_FORMAT = {name for names in _USUAL for name in names} - {"input", "source", "target"} | {
+    "messages", "conversations", "chosen", "rejected",
+}  # fmt: skip
 _WORDS_OF_PROSE = 8
 _PRINTED_TURNS = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|content|from|value)\1\s*:""")
+
+
+def format_columns(columns: Sequence[str]) -> list[str]:
+    """Those that tell one format from another."""
+    return [name for name in columns if str(name).strip().lower() in _OF_A_FORMAT]
 
 
 def text_columns(record: Record) -> list[str]:
@@ -73,6 +82,10 @@ def _strings(value: object) -> Iterator[str]:
 class TextSplit(Split):
     """A split whose token ids are made from the text of another."""
 
+    mix: Mix | None = None
+    skips_huge_rows = False
+    """A row with too much text to tokenize is passed on as malformed, where otherwise the split is refused."""
+
     def __init__(self, inner: Split, origins: Mapping[str, str], reads: Sequence[str], notes: Sequence[str]) -> None:
         """`reads` are the stored columns that the ids are made from."""
         self._inner, self.origins, self.reads = inner, origins, reads
@@ -86,19 +99,43 @@ class TextSplit(Split):
         return self._inner.shards
 
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], Piece]]:
-        for load in self._inner.pieces(lambda: self._stored(wanted())):
-            yield partial(self._load, load)
+        for place, load in enumerate(self._inner.pieces(lambda: self._stored(wanted()))):
+            yield partial(self._load, load, partial(self._first_row_of, place, wanted()))
 
     def find(self, row: int, columns: Sequence[str]) -> tuple[Piece, int]:
         piece, index = self._inner.find(row, self._stored(columns))  # The rows before it need no tokenizing.
-        return self._tokenized(piece), index
+        return self._load(lambda: piece, lambda: row - index), index
 
     def _stored(self, wanted: Sequence[str]) -> list[str]:
         others = [name for name in wanted if name not in self.origins and name not in self.reads]
-        return others if self._inner.text_only else [*self.reads, *others]  # A line of text is parsed whole anyway.
+        if self._inner.text_only:  # A line of text is parsed whole anyway.
+            return others
+        telling = (
+            [name for name in self.mix.columns if all(name in one.columns for one in self.shards)] if self.mix else []
+        )
+        return list(dict.fromkeys([*self.reads, *others, *telling]))
 
-    def _load(self, load: Callable[[], Piece]) -> Piece:
-        return self._tokenized(load())
+    def _first_row_of(self, place: int, wanted: Sequence[str]) -> int:
+        return sum(load().size for load in islice(self._inner.pieces(lambda: self._stored(wanted)), place))
+
+    def _load(self, load: Callable[[], Piece], first_row: Callable[[], int]) -> Piece:
+        piece = load()
+        if self.mix:
+            differences = (self.mix.difference(record, self.reads) for record in piece.records())
+            piece = replace(
+                piece, malformed={**{at: one for at, one in enumerate(differences) if one}, **piece.malformed}
+            )
+        while True:
+            try:
+                return self._tokenized(piece)
+            except TooMuchText as error:
+                if not self.skips_huge_rows:
+                    row = error.row
+                    where = (
+                        piece.source(row) or f"row {first_row() + row if piece.numbers is None else piece.numbers[row]}"
+                    )
+                    raise too_long(f"the text of {where}", MAX_TEXT_BYTES) from None
+                piece = replace(piece, malformed={**piece.malformed, error.row: "too much text to tokenize again"})
 
     def _tokenized(self, piece: Piece) -> Piece:
         raise NotImplementedError
@@ -118,7 +155,7 @@ class JoinedTextSplit(TextSplit):
         super().__init__(inner, origins, reads, [f"the text was tokenized on the fly: {made}, {how}"])
 
     def _tokenized(self, piece: Piece) -> Piece:
-        records = piece.records()
+        records = [{} if row in piece.malformed else record for row, record in enumerate(piece.records())]
         ids = {name: self._encode(records, sources) for name, sources in self._texts.items()}
         names = {name: _hashed([record.get(name) for record in records]) for name in self.text_roles.values()}
         return replace(
@@ -134,16 +171,16 @@ class JoinedTextSplit(TextSplit):
             _joined([optional.get(name) if record.get(name) is None else record[name] for name in sources])
             for record in records
         ]
-        encoded = self._vocabulary.backend.encode_batch_fast([text or "" for text in texts])
-        return [None if text is None else encoding.ids for text, encoding in zip(texts, encoded)]
+        encoded = self._vocabulary.encoded([[] if text is None else [text] for text in texts])
+        return [ids[0] if ids else None for ids in encoded]
 
 
 def _hashed(names: Sequence[object]) -> Ragged:
-    return Ragged.from_array(np.array([crc32(ascii(name).encode()) for name in names], np.int64))
+    return Ragged.from_rows([None if name is None else crc32(ascii(name).encode()) for name in names], 0)
 
 
 def _joined(values: Sequence[object]) -> str | None:
     if None in values:
         return None
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return encodable("\n".join(str(item.get("content", "") if isinstance(item, Mapping) else item) for item in items))
+    return "\n".join(str(item.get("content", "") if isinstance(item, Mapping) else item) for item in items)

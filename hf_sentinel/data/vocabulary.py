@@ -1,8 +1,10 @@
 """A tokenizer reduced to what reports need, usable without importing transformers."""
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,16 @@ from hf_sentinel.data.columns import IGNORED
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
+
+MAX_TEXT_BYTES = 2 << 20
+"""For one sequence. A tokenizer needs some 200 bytes of memory for each byte of the text that it is working on."""
+_LONG_TEXT_BYTES = MAX_TEXT_BYTES // 8
+_one_long_text = threading.Lock()
+
+
+class TooMuchText(Exception):
+    def __init__(self, row: int) -> None:
+        self.row = row
 
 
 def find_tokenizer(*holders: object) -> "PreTrainedTokenizerBase | None":
@@ -77,6 +89,22 @@ class Vocabulary:
         backend.no_padding()
         backend.no_truncation()
         return backend
+
+    def encoded(self, rows: Sequence[Sequence[str]], special_tokens: bool = True) -> list[list[list[int]]]:
+        """The ids of each text of each row. Long texts take turns, so that more cores need no more memory."""
+        texts = [encodable(text) for row in rows for text in row]
+        sizes = [len(text if text.isascii() else text.encode()) for text in texts]
+        if max(sizes, default=0) > MAX_TEXT_BYTES:
+            owners = [index for index, row in enumerate(rows) for _ in row]
+            raise TooMuchText(next(owner for owner, size in zip(owners, sizes) if size > MAX_TEXT_BYTES))
+        ids: list[list[int]] = []
+        for long, run in groupby(zip(texts, sizes), lambda item: item[1] > _LONG_TEXT_BYTES):
+            together = [text for text, _ in run]
+            for batch in ([text] for text in together) if long else [together]:
+                with _one_long_text if long else nullcontext():
+                    ids += [one.ids for one in self.backend.encode_batch_fast(batch, add_special_tokens=special_tokens)]
+        in_order = iter(ids)
+        return [list(islice(in_order, len(row))) for row in rows]
 
     def knows(self, token: object) -> bool:
         return isinstance(token, int) and 0 <= token < 1 << 32 and self.backend.id_to_token(token) is not None

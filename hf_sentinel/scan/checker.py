@@ -134,6 +134,8 @@ def _explains(cause: Found, effect: Found, earlier: bool) -> bool:
         return False
     if cause.rule is effect.rule:  # A row that is null or misshapen in three columns is one broken row.
         return earlier and (cause.rule.explains_all or cause.rule.shapes_only)
+    if cause.hit.variant == "float" and effect.rule.bounds == "labels":  # A label of 7.0 is still 7 once it is cast.
+        return False
     everything = cause.rule.explains_all and cause.is_error and effect.rule.name not in cause.rule.explained_by
     return everything or cause.rule.name in effect.rule.explained_by
 

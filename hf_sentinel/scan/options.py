@@ -49,13 +49,21 @@ class Options:
                 raise InputError(f"{name} must be a positive whole number, not {value!r}")
             setattr(self, name, value and int(value))
 
+    def heeded(self, columns: dict[str, tasks.Column], named: bool) -> dict[str, tasks.Column]:
+        """The columns to guess the task from. Given a number of classes, the labels are classes however written.
+
+        `named` is whether there are labels, which are names.
+        """
+        labels = columns.get("labels", tasks.Column(0) if named else None)
+        if labels is None or labels.depth or (self.num_labels or 0) < 2:
+            return columns
+        return columns | {"labels": labels._replace(floats=False)}
+
     def without_a_model(self, contract: Contract, columns: Mapping[str, tasks.Column], per_token: bool) -> None:
         """What the columns alone say. `per_token` is whether the labels seem to follow the inputs."""
         task = self.task or tasks.candidates(columns)[0]
         if not self.task and task == "seq2seq" and (per_token or "labels" not in columns):
             task = "causal-lm"
-        if not self.task and task == "regression" and (self.num_labels or 0) > 1:
-            task = "sequence-classification"
         contract.task = task
         if task == "token-classification" or (task in ("causal-lm", "masked-lm") and (per_token or self.task)):
             contract.aligned = (*ALIGNED_COLUMNS, "labels")
@@ -83,7 +91,12 @@ class Options:
             bound(
                 "labels", self.num_labels, "given as the number of labels", (255,) if labels.depth == 2 else (IGNORED,)
             )
+        if self.num_labels and "class_labels" in columns:
+            contract.object_classes = self.num_labels
         if self.max_length:
             separate = lists and "labels" not in contract.aligned
-            for column in ("input_ids", "decoder_input_ids", *(["labels"] if separate else [])):
-                contract.lengths[column] = Length(limit=self.max_length, source="given as the maximum length")
+            others = [name for name in columns if name.endswith("input_ids")]
+            for column in (*TOKEN_COLUMNS, *others, *(["labels"] if separate else [])):
+                contract.lengths[column] = Length(
+                    limit=self.max_length, source="given as the maximum length", given=True
+                )

@@ -20,6 +20,7 @@ from hf_sentinel.scan.examples import Describer
 from hf_sentinel.scan.guard import Guard
 from hf_sentinel.scan.media import Media
 from hf_sentinel.scan.options import Options
+from hf_sentinel.scan.stated import check_stated
 
 if TYPE_CHECKING:
     from hf_sentinel.contract.live import LiveModel
@@ -48,6 +49,8 @@ class ScanPlan:
         }
         self.in_run = any(feed.adapter for feed in self.feeds.values())
         self.collates = any(feed.collates for feed in self.feeds.values())
+        for split in () if self.collates else self.splits.values():
+            split.survey()
         columns.check_chosen(options.columns, self.splits)
         self._model, self.live = model, None if isinstance(model, str) else model
         self._model_columns: Collection[str] = self.live.arguments if self.live else ()
@@ -57,6 +60,7 @@ class ScanPlan:
         """What the way of reading the text leaves unchecked."""
         self.partly_read: list[str] = []
         self._has_classes = True
+        self._raw = False  # `roles` reads this, and is needed to decide it.
         self._raw = not self.collates and self._is_raw_text()
         texts = self._raw_texts() if self._raw else {}
         self.contract, self.vocabulary = self._find_contract()
@@ -65,6 +69,8 @@ class ScanPlan:
             self.contract.weights = self.ranks.first(partial(self.live.weights, self.contract))
         if self._raw:
             self._tokenize(texts)
+        if not (self.collates or self.in_run or options.under_trl):
+            check_stated(self)
         describer = Describer(self.vocabulary, options.id_column, self.contract.predicts_tokens)
         self.guard = Guard(options.rules, self.contract, describer, self.live.fails if self.live else None)
 
@@ -77,8 +83,9 @@ class ScanPlan:
         )
         stored = [column for column in split.columns if kept is None or column in kept]
         chosen = {role: column for role, column in self.options.columns.items() if role != "text"}
-        roles = columns.roles_of(stored, chosen=chosen, extra=self._model_columns, loose=split.text_only)
-        if not self._has_classes:
+        loose = split.text_only or self._raw or bool(self.options.num_labels and not self.collates)
+        roles = columns.roles_of(stored, chosen=chosen, extra=self._model_columns, loose=loose)
+        if not self._has_classes and "labels" not in split.origins:
             roles.pop("labels", None)
         return roles | dict(split.text_roles)
 
@@ -112,8 +119,8 @@ class ScanPlan:
     @cached_property
     def _first_rows(self) -> Chunk:
         split, roles = self.splits[self._lead], self.roles(self._lead)
-        piece = split.peek(list(roles.values())) if roles else None
-        if roles and piece is None and not self.in_run:
+        piece = split.peek(list(roles.values())) if roles or split.text_only else None
+        if (roles or split.text_only) and piece is None and not self.in_run:
             raise InputError(f"{self.name} is empty: it has no rows")
         return columns.stored_chunk(piece, roles) if piece else Chunk({})
 
@@ -144,7 +151,7 @@ class ScanPlan:
 
         texts = {name: RawText(split, self.options) for name, split in self.splits.items()}
         first, labelled = self._first_rows, texts[self._lead].has_classes
-        self.labels_are_names = labelled and first.has("labels") and len(first["labels"].texts) > 0
+        self.labels_are_names = labelled and columns.labels_are_names(first, self.options.task)
         self._has_classes = labelled and not self.labels_are_names
         if not self._has_classes:
             first.columns.pop("labels", None)
@@ -163,7 +170,7 @@ class ScanPlan:
                 chunk.columns | self.media[self._lead].stand_ins(len(chunk["labels"]) if chunk.has("labels") else 1)
             )
         classes = self.splits[self._lead].classes.get(self.roles(self._lead).get("labels", ""), ())
-        profile = columns.profile(chunk, len(classes) or None)
+        profile = self.options.heeded(columns.profile(chunk, len(classes) or None), self.labels_are_names)
         samples = batches or columns.single_row_batches(chunk)
         contract, vocabulary = self._by_name(profile, samples)
         if live:

@@ -18,6 +18,7 @@ from hf_sentinel.scan.plan import ScanPlan
 from hf_sentinel.scan.reviews import counting_for, reviewed
 from hf_sentinel.scan.scanner import Scanner
 from hf_sentinel.scan.source_rows import OWN_LOADER, lead_back
+from hf_sentinel.scan.stated import surplus_classes
 from hf_sentinel.scan.tally import Totals
 
 
@@ -48,6 +49,7 @@ def run_preflight(plan: ScanPlan) -> Report:
         if plan.in_run and not (look and look.outline.numbers_lost):
             _add_chats(plan, name, deadline, report)
     report.findings += plan.ranks.first(partial(_reviewed, plan, scans))
+    report.findings += plan.ranks.first(partial(surplus_classes, plan))
     if plan.in_run:
         _add_trials(plan, report)
     present = {role for name in plan.splits for role in plan.roles(name)}
@@ -61,7 +63,7 @@ def run_preflight(plan: ScanPlan) -> Report:
     report.gaps += plan.gaps + [guess for split in plan.splits.values() for guess in split.guesses()]
     report.gaps += dict.fromkeys(gap for feed in plan.feeds.values() if feed.adapter for gap in feed.adapter.gaps())
     if plan.labels_are_names:
-        report.notes.append("the labels are names, to be encoded with the text; they were not checked")
+        report.notes.append("the labels are names, to be encoded with the text")
     if not plan.collates and report.findings:
         report.notes.append("rows were judged as stored; a collator that truncates or masks may mend some")
     report.findings = _without_repeats(report.findings)
@@ -173,10 +175,7 @@ def _summarise(plan: ScanPlan, name: str, totals: Totals, report: Report) -> Non
     if look and look.outline.numbers_lost:
         report.notes.append(f'the loader of "{name}" reads a dataset of its own, and row numbers index that one')
     for late, where in totals.late_columns.items():
-        report.notes.append(
-            f'"{late}" was not checked: the first rows of "{name}" lack it, but {where} has it. '
-            "To check it, move that row to the start"
-        )
+        report.gaps.append(f'"{late}" was not checked, as the first rows of "{name}" lack it and {where} has it')
     for heavy, checked in totals.heavy_rows.items():
         if checked < rows:
             report.notes.append(

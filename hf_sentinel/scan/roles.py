@@ -23,6 +23,7 @@ def roles_of(
 ) -> Roles:
     """`extra` are further names that the model reads. `loose` forgives case and spacing."""
     spelled = {normalised(name) if loose else name: name for name in reversed(stored) if isinstance(name, str)}
+    spelled |= {role: role for role in spelled if role in stored}
     roles = {
         role: name
         for role, name in reversed(spelled.items())
@@ -67,6 +68,12 @@ def _with_targets(columns: dict[str, Ragged], piece: Piece, stored: str) -> dict
 def rows_chunk(rows: Sequence[Any], roles: Roles, training: bool = True) -> Chunk:
     records = [row if isinstance(row, Mapping) else {} for row in rows]
     return stored_chunk(Piece.of_records(records, dict.fromkeys(roles.values())), roles, training)
+
+
+def labels_are_names(chunk: Chunk, task: str | None) -> bool:
+    """A few words among numbers are faulty numbers, unless the model is to write its labels."""
+    labels = chunk.columns.get("labels")
+    return labels is not None and len(labels.texts) > (0 if task in tasks.GENERATE else np.count_nonzero(labels.sizes))
 
 
 def labels_follow_inputs(chunk: Chunk) -> bool:

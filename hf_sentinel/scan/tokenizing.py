@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from hf_sentinel.contract import Contract
 from hf_sentinel.data.base import Record, Split
@@ -10,9 +11,10 @@ from hf_sentinel.data.chat.encoding import Encoder
 from hf_sentinel.data.chat.formats import Format, recognise, with_lists
 from hf_sentinel.data.chat.split import ID_COLUMNS, ChatSplit
 from hf_sentinel.data.chat.template import ChatTemplate
-from hf_sentinel.data.raw_text import JoinedTextSplit, TextSplit, text_columns, unread_columns
+from hf_sentinel.data.layouts import mix_of
+from hf_sentinel.data.raw_text import JoinedTextSplit, TextSplit, format_columns, text_columns, unread_columns
 from hf_sentinel.data.vocabulary import Vocabulary
-from hf_sentinel.messages import InputError, listed
+from hf_sentinel.messages import InputError, counted, listed
 from hf_sentinel.scan.options import Options
 from hf_sentinel.scan.roles import roles_of
 
@@ -34,6 +36,9 @@ class RawText:
         chosen = {role: name for role, name in options.columns.items() if role == "labels"}
         self._label = roles_of(split.columns, chosen=chosen, loose=True).get("labels")
         self._chosen = options.columns["text"].split("+") if "text" in options.columns else []
+        by_first_rows = self._chosen or options.under_trl or split.runs_user_code
+        self._mix = None if by_first_rows else mix_of(split, self._records, format_columns(split.columns))
+        self._records = self._mix.records if self._mix else self._records
         self._format = self._recognise()
 
     @property
@@ -59,15 +64,18 @@ class RawText:
 
         `named` is whether the labels are the names of classes.
         """
-        if not self._records:
-            return self._split, []
         options = self._options
+        if not self._records:
+            if not options.under_trl:
+                _refuse_if_unreadable(self._split)
+            return self._split, []
         template = ChatTemplate(vocabulary, options.chat_template)
         split: TextSplit
         gaps = []
         if (form := self._format) and self._follows_trl(form, contract, template):
             encoder = Encoder(replace(form, renames_roles=not options.under_trl), vocabulary, template)
             split = ChatSplit(self._split, encoder, options.scan_seconds if options.under_trl else math.inf)
+            split.conversational = form.conversational
             contract.length_setting = contract.length_setting or _SETTINGS.get(form.kind, "max_length in SFTConfig")
             if length := contract.lengths.get("input_ids"):
                 contract.lengths |= dict.fromkeys(ID_COLUMNS, length)
@@ -80,6 +88,7 @@ class RawText:
             contract.length_setting = (
                 contract.length_setting or "truncation=True and max_length in the tokenizer's call"
             )
+        split.mix, split.skips_huge_rows = self._mix, options.under_trl
         if unread := unread_columns(self._records, [*split.reads, *filter(None, [self._label])]):
             gaps.append("not read: " + listed(f'"{name}"' for name in unread))
         return split, gaps
@@ -114,5 +123,16 @@ class RawText:
 
 def _first_records(split: Split) -> list[Record]:
     piece = split.peek(split.columns[:1]) if split.columns else None
-    rows = range(min(piece.size, _FIRST_ROWS)) if piece else ()
-    return [with_lists(piece.record(row)) for row in rows if piece and row not in piece.malformed]
+    if piece is None:
+        return []
+    sound = (row for row in range(piece.size) if row not in piece.malformed)
+    return [with_lists(piece.record(row)) for row in islice(sound, _FIRST_ROWS)]
+
+
+def _refuse_if_unreadable(split: Split) -> None:
+    """For a split that begins with no sound row, and so shows no format."""
+    if split.columns and (piece := split.peek(split.columns[:1])):
+        raise InputError(
+            f"the first {counted(piece.size, 'row')} cannot be read, so none can be checked. "
+            f"Begin with {piece.source(0) or 'row 0'}: {piece.malformed[0]}."
+        )

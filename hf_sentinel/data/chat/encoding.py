@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from hf_sentinel.data.base import Record
@@ -69,10 +68,8 @@ class Encoder:
 
     def encode(self, records: Sequence[Record]) -> list[Chat]:
         drafts = [self._draft(with_lists(record)) for record in records]
-        texts = [encodable(text) for draft in drafts for text in draft.texts]
-        encodings = self.vocabulary.backend.encode_batch_fast(texts, add_special_tokens=self._adds_special_tokens)
-        ids = (encoding.ids for encoding in encodings)
-        return [self._finished(draft, list(islice(ids, len(draft.texts)))) for draft in drafts]
+        ids = self.vocabulary.encoded([draft.texts for draft in drafts], self._adds_special_tokens)
+        return list(map(self._finished, drafts, ids))
 
     def _finished(self, draft: _Draft, ids: list[list[int]]) -> Chat:
         if not draft.sides:

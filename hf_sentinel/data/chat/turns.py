@@ -9,6 +9,8 @@ import numpy as np
 
 from hf_sentinel.data.base import Record
 from hf_sentinel.data.chat.formats import Format
+from hf_sentinel.data.text import check_nesting
+from hf_sentinel.messages import InputError
 
 Message = dict[str, Any]
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
@@ -72,7 +74,10 @@ def template_arguments(record: Record, form: Format) -> dict[str, Any]:
     tools = record.get("tools")
     if isinstance(tools, str):
         try:  # ShareGPT files write "" for none, which TRL refuses in its own formats.
+            check_nesting(tools, '"tools"')
             tools = json.loads(tools) if tools or not form.sharegpt else None
+        except InputError as error:
+            raise Unreadable(str(error)) from None
         except ValueError:
             raise Unreadable('"tools" is a string, but not one of JSON') from None
     options = record.get("chat_template_kwargs") or {}

@@ -12,10 +12,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.contract import Contract
+from hf_sentinel.data.layouts import OTHER_FORMAT
 from hf_sentinel.data.media import NOT_RGB, UNDECODABLE
 from hf_sentinel.rules.base import CONVERT_IMAGES, Advice, Chunk, Hit, Rule, Seen
 
 _KINDS = {
+    OTHER_FORMAT: Advice(OTHER_FORMAT, "# convert these rows to the format of the others, or train on each by itself"),
     UNDECODABLE: Advice("a file that cannot be decoded", "# fetch or save these files again, or else drop their rows"),
     NOT_RGB: Advice("an image that is not RGB, on which the transform fails", CONVERT_IMAGES),
 }

@@ -97,16 +97,19 @@ class SequenceTooLong(Rule):
         fix = keep(f"len({cell(seen.stored)}) <= {length.limit}")
         if seen.column in _ANSWERS:
             fix = keep(f'len(row.get("prompt_ids", ())) + len({cell(seen.stored)}) <= {length.limit}')
+        beyond = "more tokens than the length that was given" if length.given else ""
+        if beyond and contract.length_setting:
+            return Advice(beyond, f"# shorten or drop these rows, or cut them with {contract.length_setting}", limit)
         if contract.length_setting:
             fix = f"# set {contract.length_setting} to {length.limit} or less"
             return Advice("more tokens than the model has positions", fix, limit)
         if seen.column != "input_ids":
             what = "labels than the decoder has positions" if seen.column == "labels" else "tokens than the model takes"
-            return Advice(f"more {what}", fix, limit)
+            return Advice(beyond or f"more {what}", fix, limit)
         if seen.depth == 1 and contract.task != "question-answering" and not contract.tokens_per_image:
             names, cut = ", ".join(map(quoted, seen.siblings)), _cut(seen, contract, length.limit)
             fix = f"dataset = dataset.map(lambda row: {{name: {cut} for name in [{names}]}})"
-        return Advice("more tokens than the model has positions", fix, limit)
+        return Advice(beyond or "more tokens than the model has positions", fix, limit)
 
     def missing(self, columns: Iterable[str], contract: Contract) -> str | None:
         if not contract.lengths and not contract.measured and {"input_ids", "input_features"} & set(columns):

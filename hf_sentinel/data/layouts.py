@@ -1,0 +1,65 @@
+"""Splits whose rows are not all of one format, as when two files were joined. The format of most rows is read."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from hf_sentinel.data.base import Record, Split
+from hf_sentinel.data.chat.formats import with_lists
+
+OTHER_FORMAT = "another format than most rows"
+_FEWEST_SAMPLES = 8
+Layout = tuple[str, ...]
+"""Those of the columns that tell formats apart which a row fills."""
+
+
+class Mix(NamedTuple):
+    columns: Sequence[str]
+    """The split's columns that tell formats apart."""
+    usual: Layout
+    records: list[Record]
+    """Stand for the rows that are of no other format, each layout in proportion."""
+
+    def difference(self, record: Record, reads: Collection[str]) -> str | None:
+        """For a row of another format, how it differs. A row that only lacks a value is a faulty row of this one."""
+        layout = _layout(record, self.columns)
+        if not _differ(layout, self.usual) or all(name in layout for name in self.usual if name in reads):
+            return None
+        own, usual = (" + ".join(f'"{name}"' for name in names) for names in (layout, self.usual))
+        return f"{OTHER_FORMAT}: it has {own}, and they have {usual}"
+
+
+def mix_of(split: Split, first: Sequence[Record], columns: Sequence[str]) -> Mix | None:
+    """None if the `first` rows fill all of those columns, and so speak for the split. Otherwise every row is read."""
+    if len(columns) < 2 or all(len(_layout(record, columns)) == len(columns) for record in first):
+        return None
+    counts, samples = Counter[Layout](), defaultdict(list)
+    for record in first:
+        samples[_layout(record, columns)].append(record)
+    for shard in split.shards:
+        for piece, _ in shard.numbered([] if shard.text_only else [name for name in columns if name in shard.columns]):
+            for index, record in enumerate(piece.records()):
+                if index not in piece.malformed:
+                    counts[layout := _layout(record, columns)] += 1
+                    if counts[layout] <= _FEWEST_SAMPLES > len(samples[layout]):
+                        samples[layout].append(with_lists(piece.record(index)))
+    if not counts:
+        return None
+    [(usual, _)] = counts.most_common(1)
+    shares = {layout: -(-len(first) * count // counts.total()) for layout, count in counts.most_common()}
+    records = [
+        record
+        for layout, share in shares.items()
+        if not _differ(layout, usual)
+        for record in islice(cycle(samples[layout]), share)
+    ]
+    return Mix(columns, usual, records)
+
+
+def _layout(record: Record, columns: Sequence[str]) -> Layout:
+    return tuple(name for name in columns if record.get(name) is not None)
+
+
+def _differ(one: Layout, other: Layout) -> bool:
+    return bool(set(one) - set(other) and set(other) - set(one))
