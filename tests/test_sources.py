@@ -305,9 +305,9 @@ def test_a_dangling_link_is_not_passed_over():
     [("a.jsonl", '{"input_ids": %s}', 1), ("a.json", '[{"input_ids": %s}]', 1), ("a.csv", "input_ids\n%s\n", 0)],
 )
 def test_nesting_limit(name, form, around):
-    assert check(write(name, form % nested(text.MAX_NESTING - around))).splits[0].rows == 1
+    assert hf_sentinel.preflight(write(name, form % nested(text.MAX_NESTING - around))).splits[0].rows == 1
     with pytest.raises(InputError, match="nested more than 32"):
-        check(write(name, form % nested(text.MAX_NESTING - around + 1)))
+        hf_sentinel.preflight(write(name, form % nested(text.MAX_NESTING - around + 1)))
 
 
 def test_brackets_in_long_text_are_not_nesting():
