@@ -73,7 +73,7 @@ def rows_chunk(rows: Sequence[Any], roles: Roles, training: bool = True) -> Chun
 def labels_are_names(chunk: Chunk, task: str | None) -> bool:
     """A few words among numbers are faulty numbers, unless the model is to write its labels."""
     labels = chunk.columns.get("labels")
-    return labels is not None and len(labels.texts) > (0 if task in tasks.GENERATE else np.count_nonzero(labels.sizes))
+    return labels is not None and len(labels.texts) > (0 if task in tasks.GENERATE else int((labels.sizes > 0).sum()))
 
 
 def labels_follow_inputs(chunk: Chunk) -> bool:

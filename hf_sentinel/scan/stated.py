@@ -57,7 +57,7 @@ def _first_labels(plan: "ScanPlan") -> Ragged | None:
     """As they are stored, in the first split that has them."""
     for name, split in plan.splits.items():
         shard, column = split.shards[0], plan.roles(name).get("labels")
-        if column in shard.columns and (piece := shard.peek([column])):
+        if column and column in shard.columns and (piece := shard.peek([column])):
             return piece.columns[column]
     return None
 
