@@ -81,7 +81,6 @@ class Indexed(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("holder", [Indexed, Streamed])
-@pytest.mark.slow
 def test_after_a_bad_sample_the_advised_resume_finishes(tmp_path, holder):
     def trainer(sentinel):
         model = tiny.llama()

@@ -16,7 +16,7 @@ from tests.support.tiny import EOS, PAD, POSITIONS
 from tests.test_chat import FAULTS, rows_of
 from tests.test_rules import MODELS, at, causal, llava, text, with_image
 
-pytestmark = [pytest.mark.trainer, pytest.mark.slow]
+pytestmark = pytest.mark.trainer
 
 
 def sentences(count=16):

@@ -73,7 +73,6 @@ def test_divergence_is_told_from_the_record_where_the_weights_are_gone(tmp_path)
 
 
 @pytest.mark.parametrize(("label", "verdict"), [(math.inf, "bad-sample"), (1e4, "bad-update"), (1e30, "bad-update")])
-@pytest.mark.slow
 def test_one_poisonous_row_in_a_sound_run_is_still_named(tmp_path, label, verdict):
     run = innocent.diverging(rate=0.02)
     run["rows"][30]["labels"] = label
@@ -112,7 +111,6 @@ def test_a_batch_of_one_under_batch_norm_is_told_by_its_size(tmp_path, size):
 
 
 @pytest.mark.parametrize("accumulation", [1, 8])
-@pytest.mark.slow
 def test_a_rare_branch_follows_the_random_state(tmp_path, accumulation):
     run = innocent.rare_branch() | {"gradient_accumulation_steps": accumulation}
     report = failed(tmp_path, run, Sentinel())
@@ -123,7 +121,6 @@ def test_a_rare_branch_follows_the_random_state(tmp_path, accumulation):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
-@pytest.mark.slow
 def test_a_mask_token_without_a_resize_is_the_collators(tmp_path, moment):
     run = innocent.mask_token_added()
     report = failed(tmp_path, run, MOMENTS[moment]())
@@ -168,7 +165,6 @@ def test_a_value_that_the_collator_works_out_from_a_row_is_that_rows(tmp_path, m
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
-@pytest.mark.slow
 def test_a_collator_that_goes_wrong_after_some_calls_is_named(tmp_path, moment):
     run = innocent.collator_wears_out()
     report = failed(tmp_path, run, MOMENTS[moment]())
@@ -177,7 +173,6 @@ def test_a_collator_that_goes_wrong_after_some_calls_is_named(tmp_path, moment):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
-@pytest.mark.slow
 def test_an_index_that_does_not_identify_its_content_is_not_given(tmp_path, moment):
     rows = tiny.class_rows()
     faults.poisoned(rows[30], tiny.VOCAB + 7)
@@ -263,7 +258,6 @@ def asserting(folder, rows, trainer_class=tiny.InOrder, **fault):
 
 
 @pytest.mark.parametrize("step", [1, 11])
-@pytest.mark.slow
 def test_a_replay_that_cannot_run_decides_nothing(tmp_path, step):
     diagnosis = asserting(tmp_path, tiny.class_rows(), only_in_this_process(), corrupt_at=step)
     assert blamed(diagnosis) == ("inconclusive", [])
@@ -309,7 +303,6 @@ def test_an_allocation_that_fails_on_clean_data_is_lack_of_memory(tmp_path):
 
 
 @pytest.mark.parametrize("supervised", [False, True])
-@pytest.mark.slow
 def test_an_assert_that_ends_in_a_librarys_exit_is_found(tmp_path, supervised):
     def train():
         rows = tiny.causal_rows()
@@ -326,7 +319,6 @@ def test_an_assert_that_ends_in_a_librarys_exit_is_found(tmp_path, supervised):
     assert (*blamed(diagnosis), diagnosis.device_lost) == ("bad-sample", [30], supervised)
 
 
-@pytest.mark.slow
 def test_a_slow_step_is_not_taken_for_a_hang(tmp_path, monkeypatch):
     class Slow(faults.Classifier):
         def forward(self, input_ids, attention_mask=None, labels=None):

@@ -134,7 +134,6 @@ def test_the_rows_that_are_too_long_are_those_that_trl_cuts(tmp_path):
     ("rule", "severity", "rows", "column", "detail", "template"),
     [one for one in FAULTS if one.values[3] == "messages" and one.values[0] != "turn-left-out"],
 )
-@pytest.mark.slow
 def test_a_refused_row_fails_in_trl_and_the_run_finishes_after_the_fix(
     tmp_path, rule, severity, rows, column, detail, template
 ):

@@ -64,7 +64,6 @@ def test_a_crash_is_bisected(tmp_path, kind):
     assert (diagnosis.verdict, diagnosis.source_rows, diagnosis.probes > 0) == ("bad-sample", [17], True)
 
 
-@pytest.mark.slow
 def test_a_nan_is_traced_before_it_reaches_the_weights(tmp_path, kind):
     model = model_for(kind)
     model.get_input_embeddings().weight.data[faults.POISON] = torch.nan

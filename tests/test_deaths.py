@@ -39,7 +39,6 @@ def unlucky_run(folder, step, way, **arguments):
 @pytest.mark.parametrize(
     ("way", "number"), [("segfault", signal.SIGSEGV), ("abort", signal.SIGABRT), ("kill", signal.SIGKILL)]
 )
-@pytest.mark.slow
 def test_a_row_that_kills_the_process_is_found(tmp_path, way, number):
     assert in_child(poisoned_run(tmp_path, way)) == -number
     diagnosis = diagnose(tmp_path).diagnosis
@@ -62,7 +61,6 @@ def test_a_negative_ctc_target_that_segfaults_is_found(tmp_path):
 
 
 @pytest.mark.parametrize("moment", ["before", "after", "freed"])
-@pytest.mark.slow
 def test_an_assert_that_ends_in_the_watchdogs_abort_is_found(tmp_path, moment):
     def train():
         rows = tiny.causal_rows()
@@ -80,7 +78,6 @@ def test_an_assert_that_ends_in_the_watchdogs_abort_is_found(tmp_path, moment):
     [{}, {"save_strategy": "steps", "save_steps": 7, "gradient_accumulation_steps": 2}],
     ids=["initial", "checkpoint"],
 )
-@pytest.mark.slow
 def test_a_segfault_at_a_random_step_is_not_reproduced(tmp_path, arguments):
     in_child(unlucky_run(tmp_path, 17, "segfault", max_steps=30, **arguments))
     report = diagnose(tmp_path)
@@ -131,7 +128,6 @@ def test_without_weights_only_another_attempt_can_clear_the_data(tmp_path):
     assert blamed(diagnose(died).diagnosis) == ("not-reproduced", [])
 
 
-@pytest.mark.slow
 def test_a_segfault_on_any_batch_is_a_bad_set_up_with_the_library_check(tmp_path):
     in_child(poisoned_run(tmp_path, "segfault", ()))
     report = diagnose(tmp_path)
@@ -235,7 +231,6 @@ def test_a_newer_or_foreign_folder_gets_a_clear_message(dead_run, tmp_path, cli)
         assert (result.exit_code, cause in result.stderr, result.stderr.count("\n")) == (2, True, 1)
 
 
-@pytest.mark.slow
 def test_another_users_capsule_is_loaded_only_with_trust(dead_run, tmp_path, monkeypatch):
     copy = shutil.copytree(dead_run, tmp_path / "copy")
     monkeypatch.setenv("HF_SENTINEL_CACHE", str(tmp_path / "another key"))
@@ -244,7 +239,6 @@ def test_another_users_capsule_is_loaded_only_with_trust(dead_run, tmp_path, mon
     assert diagnose(copy, trust=True).diagnosis.rows == [30]
 
 
-@pytest.mark.slow
 def test_a_probe_that_hangs_or_swells_is_ended(monkeypatch, new_interpreters):
     monkeypatch.setattr("hf_sentinel.process.available_memory", lambda: 1 << 30)
     with Worker("tests.support.faults:Misbehaves") as worker:

@@ -125,7 +125,6 @@ def test_an_assert_on_clean_data_blames_no_row_and_points_at_the_copy_test(tmp_p
 
 
 @pytest.mark.parametrize("as_assert", [False, True])
-@pytest.mark.slow
 def test_whisper_dies_on_its_overlong_transcript(tmp_path, as_assert):
     rows, model = tiny.speech_rows(), tiny.whisper()
     rows[30]["labels"] = [5] * (tiny.POSITIONS + 1)
@@ -293,7 +292,6 @@ def test_a_transform_that_raises_names_its_row(tmp_path, workers):
     assert blamed(crash(trainer, ZeroDivisionError)) == ("bad-sample", [22])
 
 
-@pytest.mark.slow
 def test_a_crash_in_evaluation_names_the_evaluation_row(tmp_path):
     extra = {"eval_dataset": Dataset.from_list(with_bad_id(tiny.causal_rows(12), 1))}
     diagnosis = crash(
@@ -458,7 +456,6 @@ class Bounded(faults.Regressor):
     ],
     ids=["its own", "beyond the ring", "no anchor", "too large to keep"],
 )
-@pytest.mark.slow
 def test_the_evidence_says_when_a_row_was_tried_with_other_weights(tmp_path, frozen, options, callbacks, used):
     rows = faults.regression_rows(800)
     rows[790]["features"] = [1e9, 1.0]

@@ -21,9 +21,13 @@ def squeezed(text):
     return " ".join(text.split())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", filter(commands_of, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem != "README")) for page in filter(commands_of, PAGES)],
+    ids=lambda page: page.stem,
+)
 def test_the_commands_on_a_page(tmp_path, page):
+    """Every process here is a new interpreter, as it is for a user."""
     folder = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("out"))
     for command, *shown in commands_of(page):
         result = run("bash", "-c", command, cwd=folder, env={"GLOO_SOCKET_IFNAME": "lo"})
@@ -47,7 +51,6 @@ def test_the_links_on_a_page(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], path
 
 
-@pytest.mark.slow
 def test_the_picture_is_current():
     assert runpy.run_path(str(ROOT / "docs/picture.py"))["picture"]() == (ROOT / "docs/preflight.svg").read_text()
 

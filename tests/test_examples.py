@@ -50,19 +50,11 @@ def test_the_demo(example, capsys):
         ("accelerate_loop.py", "finished", "loop"),
     ],
 )
-@pytest.mark.slow
 def test_an_example_tells_its_story_and_trains(example, capsys, name, told, folder):
     example(name)
     assert told in capsys.readouterr().out and diagnose(f"out/{folder}").status == "finished"
 
 
-@pytest.mark.slow
-def test_the_example_of_a_spike_names_its_garbled_row(example):
-    example("loss_spike.py")
-    assert [finding.source_rows for finding in diagnose("out/spike").findings] == [[77]]
-
-
-@pytest.mark.slow
 def test_the_loop_that_segfaults(example):
     assert example("accelerate_loop.py", "--segfault", dies=True) < 0
     assert diagnose("out/loop").bad_rows() == [21]
@@ -78,7 +70,6 @@ def test_the_loop_that_segfaults(example):
         ("first-step", "bad-setup", []),
     ],
 )
-@pytest.mark.slow
 def test_a_forum_case_gets_its_answer(example, case, verdict, rows):
     if rows:
         with pytest.raises((ValueError, IndexError)):
@@ -87,18 +78,6 @@ def test_a_forum_case_gets_its_answer(example, case, verdict, rows):
         example("forum_cases.py", case, dies=True)
     diagnosis = diagnose(f"out/{case}").diagnosis
     assert (diagnosis.verdict, diagnosis.rows) == (verdict, rows)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "told"),
-    [("", "ok[load]"), ("long-row", "train[417]"), ("metrics", "compute_metrics raised"), ("save", "saving fails")],
-)
-def test_the_overnight_script_is_rehearsed(tmp_path, fault, told):
-    script = ("python", ROOT / "examples/overnight.py", *filter(None, [fault]))
-    result = run(sys.executable, "-m", "hf_sentinel", "run", "--rehearse", "--", *script, cwd=tmp_path)
-    print(result.stdout)
-    assert result.returncode == bool(fault) and told in result.stdout, result.stderr
 
 
 @pytest.mark.slow

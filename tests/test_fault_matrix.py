@@ -6,13 +6,11 @@ from benchmarks.fault_matrix import Case, judge
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.slow
 def test_a_planted_fault_is_named_exactly(seed):
     assert judge(Case.of(seed))[0] == "named exactly"
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.slow
 def test_a_healthy_run_is_unchanged(seed):
     assert judge(Case.of(seed, healthy=True))[0] == "unchanged"
 

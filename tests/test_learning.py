@@ -19,7 +19,6 @@ from tests.support.tiny import BOS, CLASSES, EOS, PAD, VOCAB
 from tests.test_rules import segformer
 
 pytestmark = pytest.mark.trainer
-slow = pytest.mark.slow
 
 
 def found(dataset, **options):
@@ -67,7 +66,6 @@ def test_only_the_rows_that_are_out_of_line_are_named(change, said):
     ] * bool(said)
 
 
-@slow
 def test_a_shift_that_the_collator_makes_is_seen(tmp_path):
     def collate(rows):
         return hf.DataCollatorForSeq2Seq(tiny.tokenizer())(shifted(rows))
@@ -88,7 +86,6 @@ def with_shift_labels(rows):
     return {**batch, "shift_labels": batch["labels"]}
 
 
-@slow
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
@@ -101,7 +98,6 @@ def test_a_loss_that_does_not_shift_may_have_shifted_labels(tmp_path, model, set
     assert found(tiny.trainer(tmp_path, model(), shifted(tiny.causal_rows(16)), **settings)) == {}
 
 
-@slow
 def test_decoder_inputs_that_equal_the_labels(tmp_path):
     rows = [row | {"labels": [*row["labels"][:4], EOS]} for row in tiny.seq2seq_rows(16)]
     run = Run(tmp_path, tiny.t5(), [row | {"decoder_input_ids": row["labels"]} for row in rows])
@@ -111,7 +107,6 @@ def test_decoder_inputs_that_equal_the_labels(tmp_path):
         run.finishes_quietly()
 
 
-@slow
 def test_tags_per_word_that_are_padded_to_the_length_of_the_ids(tmp_path):
     def rows(wrap):
         for row in tiny.causal_rows(16):
@@ -177,8 +172,8 @@ def as_advised(finding):
     ("untrained", "tied"),
     [
         (lambda weight: 0, False),
-        pytest.param(lambda weight: weight.mean(0), True, marks=slow),
-        pytest.param(lambda weight: weight[-1] + 1e-4 * torch.randn(3, 16), False, marks=slow),
+        (lambda weight: weight.mean(0), True),
+        (lambda weight: weight[-1] + 1e-4 * torch.randn(3, 16), False),
     ],
 )
 def test_an_end_token_that_is_untrained_and_frozen(tmp_path, untrained, tied):
@@ -194,7 +189,6 @@ def test_an_end_token_that_is_untrained_and_frozen(tmp_path, untrained, tied):
     run.finishes_quietly()
 
 
-@slow
 def test_a_token_that_resizing_has_added_is_untrained(tmp_path):
     model, rows = tiny.gpt2(), tiny.causal_rows(16)
     model.resize_token_embeddings(VOCAB + 1)
@@ -208,13 +202,11 @@ def test_a_token_that_resizing_has_added_is_untrained(tmp_path):
     run.finishes_quietly()
 
 
-@slow
 def test_the_padding_row_is_zero_by_design():
     model = lora(tiny.llama(pad_token_id=EOS, tie_word_embeddings=True), task_type="CAUSAL_LM")
     assert found(tiny.causal_rows(16), model=model) == {}
 
 
-@slow
 def test_a_table_that_is_not_at_hand_is_said_to_be_unchecked():
     model = lora(base_model(lambda weight: 0), task_type="CAUSAL_LM")
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -229,7 +221,6 @@ def test_a_model_that_is_wholly_frozen(tmp_path):
     run.finishes_quietly()
 
 
-@slow
 def test_an_adapter_that_is_loaded_for_inference_is_seen_even_with_a_stream(tmp_path):
     def trainer(**settings):
         stream = datasets.Dataset.from_list(tiny.causal_rows(8)).to_iterable_dataset()
@@ -241,16 +232,13 @@ def test_an_adapter_that_is_loaded_for_inference_is_seen_even_with_a_stream(tmp_
     assert found(trainer(is_trainable=True)) == {} and trainer(is_trainable=True).train().global_step == 2
 
 
-@pytest.mark.parametrize(
-    "model", [tiny.bert, pytest.param(lambda: tiny.llama(hf.LlamaForSequenceClassification, num_labels=3), marks=slow)]
-)
+@pytest.mark.parametrize("model", [tiny.bert, lambda: tiny.llama(hf.LlamaForSequenceClassification, num_labels=3)])
 def test_a_new_head_that_lora_leaves_frozen(tmp_path, model):
     run = classifying(tmp_path, tiny.class_rows(16), lora(model()))
     run.model = lora(model(), **as_advised(run.finding("new-head-frozen")))
     run.finishes_quietly()
 
 
-@slow
 def test_only_a_trained_head_may_be_frozen(tmp_path):
     run = classifying(tmp_path, tiny.class_rows(16))
     run.model.classifier.requires_grad_(False)
@@ -271,7 +259,6 @@ def test_the_first_rows_of_sorted_data_have_one_class(tmp_path):
     run.finishes_quietly()
 
 
-@slow
 def test_placeholders_that_the_collator_replaces_are_no_class(tmp_path):
     def collate(rows):
         relabelled = [row | {"labels": row["input_ids"][0] % CLASSES} for row in rows]
@@ -290,7 +277,6 @@ def test_a_class_that_is_mapped_to_the_ignore_value(tmp_path):
     run.finishes_quietly()
 
 
-@slow
 def test_a_segmentation_loss_that_ignores_a_class(tmp_path):
     noise = np.random.default_rng(0)
     rows = [{"pixel_values": noise.normal(size=(3, 8, 8)), "labels": noise.integers(0, 3, (8, 8))} for _ in range(8)]
@@ -303,7 +289,6 @@ def test_a_segmentation_loss_that_ignores_a_class(tmp_path):
     run.finishes_quietly()
 
 
-@slow
 @pytest.mark.parametrize(("ignored", "rules"), [(0, ["class-ignored"]), (-100, [])])
 def test_an_own_loss_that_ignores_a_class(tmp_path, ignored, rules):
     def loss(outputs, labels, num_items_in_batch=None):
@@ -433,7 +418,6 @@ def test_rows_that_code_makes_count_only_if_they_stay_the_same(make, rules):
     assert found({"train": Made(make), "test": Made(make)}, num_labels=2).keys() == rules
 
 
-@slow
 def test_class_names_in_a_csv_file_are_compared(tmp_path, cli):
     lines = [f"w5 w6 w{at + 4},{'yes' if at % 2 else 'no'}" for at in range(16)] + ["w5 w6 w4,yes", "w5 w6 w5,no"]
     (tmp_path / "rows.csv").write_text("\n".join(["text,label", *lines]))
@@ -452,7 +436,6 @@ def test_conversations_that_a_file_repeats_have_their_lines(tmp_path):
     assert finding.examples[0].source.endswith("rows.jsonl:13") and "object 0" in finding.examples[0].excerpt
 
 
-@slow
 @NEW_TRL
 @pytest.mark.parametrize("settings", [{}, {"packing": True}, {"shuffle_dataset": True}])
 def test_under_sft_equal_rows_have_the_users_numbers(tmp_path, settings):
@@ -473,7 +456,6 @@ def test_under_sft_equal_rows_have_the_users_numbers(tmp_path, settings):
     assert list(findings(scope["dataset"])) == ["eval-rows-in-train"]
 
 
-@slow
 @NEW_TRL
 def test_under_sft_the_labels_and_the_weights_are_judged(tmp_path):
     from tests.support import preference
@@ -485,7 +467,6 @@ def test_under_sft_the_labels_and_the_weights_are_judged(tmp_path):
     assert list(found(preference.trainer("SFT", tmp_path, rows, Sentinel()))) == ["labels-misaligned"]
 
 
-@slow
 @pytest.mark.parametrize("masked", [False, True])
 def test_blocks_of_a_corpus_are_healthy(tmp_path, masked):
     tokenizer = chat.tokenizer()

@@ -72,7 +72,6 @@ def test_the_shipped_configs_are_held_against_the_machine(name, gpus_here, statu
     assert [check.status for check in launch_config.check_config(config, gpus_here)] == [status]
 
 
-@pytest.mark.slow
 def test_doctor_reports_a_mistyped_config_and_never_calls_a_missing_gpu_fine(tmp_path, cli):
     (tmp_path / "config.yaml").write_text("num_proceses: 2\n")
     result = cli("doctor", "--config_file", tmp_path / "config.yaml", "--seconds", 0, "--format", "json")

@@ -15,7 +15,6 @@ from benchmarks.public_reports.staging import Run
 from hf_sentinel import Sentinel, SentinelError, diagnose, preflight
 from tests.support.supervised import use_as_command
 
-slow = pytest.mark.slow
 KEEP_COLUMNS = {"remove_unused_columns": False}
 
 
@@ -38,8 +37,7 @@ def broken_scenes():
     return rows
 
 
-@pytest.mark.parametrize("stored", ["list", pytest.param("arrow", marks=slow)])
-@slow
+@pytest.mark.parametrize("stored", ["list", "arrow"])
 def test_classes_and_boxes_are_checked_within_the_labels(tmp_path, stored):
     rows = broken_scenes()
     rows = rows if stored == "list" else datasets.Dataset.from_list(rows[:30]).with_format("torch")
@@ -52,7 +50,6 @@ def test_classes_and_boxes_are_checked_within_the_labels(tmp_path, stored):
     ]
 
 
-@slow
 @pytest.mark.parametrize(("row", "fails"), [(3, True), (5, False), (8, True), (13, True), (20, False), (30, False)])
 def test_the_real_detector_fails_on_the_errors_and_not_on_the_warnings(tmp_path, row, fails):
     rows = [broken_scenes()[row]]
@@ -64,7 +61,6 @@ def test_the_real_detector_fails_on_the_errors_and_not_on_the_warnings(tmp_path,
         trainer.train()
 
 
-@slow
 def test_the_guard_names_an_object_of_no_class(tmp_path):
     rows = images.scenes()
     rows[17]["labels"]["class_labels"][0] = 9
@@ -73,7 +69,6 @@ def test_the_guard_names_an_object_of_no_class(tmp_path):
     assert summary(stopped.value.report) == [("object-class-out-of-range", "error", [17])]
 
 
-@slow
 def test_placeholders_are_counted_against_the_grid_in_a_batch_and_text_alone_is_sound(tmp_path):
     rows = [vision_language.question(index, 0 if index % 5 == 0 else 4) for index in range(16)]
     run = Run(vision_language.qwen2_vl(), rows, vision_language.join_questions)
@@ -90,7 +85,6 @@ def normalised(rows):
     return {"pixel_values": [one.movedim(-1, 0) for one in pixels], "labels": rows["label"]}
 
 
-@slow
 @pytest.mark.parametrize(
     ("mode", "transform"), [("L", images.to_pixels), ("CMYK", images.to_pixels), ("L", normalised)]
 )
@@ -123,7 +117,6 @@ CRASHES = {
 }
 
 
-@slow
 @pytest.mark.parametrize("where", CRASHES)
 def test_a_crash_on_a_file_gives_its_path_and_its_place_if_that_is_known(tmp_path, where):
     dataset, arguments, rows = CRASHES[where]
@@ -149,7 +142,6 @@ def test_the_command_decodes_every_file(tmp_path, cli, form):
     assert "photo-2.jpg" in finding["examples"][0]["detail"]
 
 
-@slow
 def test_the_command_checks_files_and_labels_against_a_named_model(tmp_path, cli):
     images.vit().save_pretrained(tmp_path / "vit")
     images.photographs(damaged=[2]).map(
@@ -170,7 +162,6 @@ def test_audio_is_decoded_too(tmp_path, cli):
     assert [one["rows"] for one in report["findings"]] == [[1]]
 
 
-@slow
 @pytest.mark.parametrize("decoded_by", ["transform", "collator"])
 def test_preflight_only_decodes_every_file_whatever_the_time_limit(tmp_path, cli, monkeypatch, decoded_by):
     photos = images.photographs(damaged=[31])

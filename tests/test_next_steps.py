@@ -60,7 +60,6 @@ BAD_ROWS = {
 
 
 @pytest.mark.parametrize("case", BAD_ROWS)
-@pytest.mark.slow
 def test_a_bad_row_is_shown_and_then_skipped(tmp_path, cli, case):
     run, verdict = BAD_ROWS[case]
     diagnosis = failed(tmp_path, run(), Sentinel(preflight=False)).diagnosis
@@ -127,7 +126,6 @@ def test_lack_of_memory(tmp_path):
     assert finishes(tmp_path, run | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2})
 
 
-@pytest.mark.slow
 def test_a_crash_that_is_not_reproduced_is_ridden_out(tmp_path, monkeypatch):
     def script(marker, *callbacks):
         strikes = faults.DiesOnce(5, "segfault", tmp_path / marker)

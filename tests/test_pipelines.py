@@ -154,7 +154,6 @@ pytestmark = pytest.mark.trainer
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
-@pytest.mark.slow
 def test_it_trains_with_no_error_and_unchanged_weights(tmp_path, pipeline, caplog):
     outcomes = []
     for callbacks in ([], [Sentinel()]):
@@ -175,7 +174,6 @@ def planted_row(trainer):
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("moment", ["preflight", "guard", "diagnosis"])
-@pytest.mark.slow
 def test_its_twin_has_its_planted_row_named(tmp_path, pipeline, moment):
     from hf_sentinel import diagnose
 

@@ -73,7 +73,6 @@ def test_a_healthy_run_is_bit_identical(tmp_path, as_stream):
     assert results(tmp_path, both) == [True, True]
 
 
-@pytest.mark.slow
 def test_the_preflight_is_shared_and_merged(tmp_path):
     def run():
         rows = torch.utils.data.Subset(with_bad_id(tiny.causal_rows(64), 3, 20, 63), range(64))
@@ -84,7 +83,6 @@ def test_the_preflight_is_shared_and_merged(tmp_path):
 
 
 @pytest.mark.parametrize("dispatched", [False, True])
-@pytest.mark.slow
 def test_a_bad_batch_on_one_rank_stops_all_with_one_checkpoint(tmp_path, dispatched):
     def run():
         rows = with_bad_id(fixed_width(tiny.causal_rows()), 21)
@@ -111,7 +109,6 @@ def test_a_bad_batch_on_one_rank_stops_all_with_one_checkpoint(tmp_path, dispatc
 
 
 @pytest.mark.parametrize(("size", "dispatched"), [(4, False), (1, False), (4, True)])
-@pytest.mark.slow
 def test_skipping_on_one_rank_gives_the_update_of_the_other_rows(tmp_path, size, dispatched):
     rows = fixed_width(tiny.causal_rows(2 * size))
 
@@ -133,7 +130,6 @@ def test_skipping_on_one_rank_gives_the_update_of_the_other_rows(tmp_path, size,
     assert skipped(tmp_path) == [len(rows) - 1]
 
 
-@pytest.mark.slow
 def test_nan_gradients_from_one_rank_are_traced_to_its_row(tmp_path):
     def run():
         rows = tiny.class_rows()
@@ -153,7 +149,6 @@ def test_nan_gradients_from_one_rank_are_traced_to_its_row(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["segfault", "raise"])
-@pytest.mark.slow
 def test_the_rank_that_failed_first_is_told_from_the_one_that_noticed(tmp_path, way):
     def run():
         rows = tiny.class_rows()
@@ -200,7 +195,6 @@ def warnings_and_outcome(folder, *callbacks, before_train=lambda: None, **argume
 
 
 @pytest.mark.parametrize("case", ["on rank 0 only", "on rank 1 only", "gloo cannot start"])
-@pytest.mark.slow
 def test_without_a_group_of_our_own_the_job_trains_the_same_with_one_warning(tmp_path, case):
     def run():
         _, plain = warnings_and_outcome(tmp_path)
@@ -223,7 +217,6 @@ def test_a_rank_that_is_late_is_waited_for_however_short_our_patience(tmp_path):
     assert results(tmp_path, run) == [[], []]
 
 
-@pytest.mark.slow
 def test_a_rank_that_stalls_in_its_loader_fails_the_job_at_its_own_timeout(tmp_path):
     def run():
         torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=8))
@@ -243,7 +236,6 @@ def test_a_rank_that_stalls_in_its_loader_fails_the_job_at_its_own_timeout(tmp_p
     assert on_two_ranks(run) == [0, 0]
 
 
-@pytest.mark.slow
 def test_our_own_work_may_take_longer_than_the_jobs_timeout():
     def run():
         torch.distributed.init_process_group("gloo")
@@ -259,7 +251,6 @@ def test_our_own_work_may_take_longer_than_the_jobs_timeout():
     assert on_ranks(3, run) == [0, 0, 0]
 
 
-@pytest.mark.slow
 def test_a_loop_whose_ranks_make_uneven_passes_finishes(tmp_path):
     def run():
         torch.distributed.init_process_group("gloo")

@@ -31,7 +31,6 @@ def slow_steps(monkeypatch):
 
 
 @pytest.mark.parametrize(("steps", "verdict"), [(None, "not-reproduced"), (0, "inconclusive")])
-@pytest.mark.slow
 def test_a_one_off_crash_beyond_the_rings_reach_is_cleared_by_default(tmp_path, slow_steps, steps, verdict):
     def tick(*_):
         slow_steps.now += 1

@@ -20,7 +20,7 @@ from tests.test_callback import stream_of
 from tests.test_ranks import DDP, results
 from tests.test_skipping import skipped
 
-pytestmark, slow = pytest.mark.trainer, pytest.mark.slow
+pytestmark = pytest.mark.trainer
 STEPS, BAD = 90, 321
 STEP = counting.step_of(BAD)
 ITS_ROWS = [320, 321, 322, 323]
@@ -136,14 +136,13 @@ def test_a_spike_that_the_random_state_made_is_neither_a_row_nor_divergence(tmp_
     assert {(tuple(one.rows), "chance had a part" in one.evidence[-1]) for one in spikes_of(tmp_path)} == {((), True)}
 
 
-@slow
 def test_a_change_of_data_is_no_single_row(tmp_path):
     trained(tmp_path, *ITS_ROWS)
     (finding,) = spikes_of(tmp_path)
     assert (finding.rows, finding.suspects) == ([], ITS_ROWS) and "no single row" in finding.message
 
 
-@pytest.mark.parametrize("own_weights", [True, pytest.param(False, marks=slow)])
+@pytest.mark.parametrize("own_weights", [True, False])
 def test_a_run_that_diverges_blames_no_row(tmp_path, own_weights):
     class Surge(hf.TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
@@ -157,7 +156,6 @@ def test_a_run_that_diverges_blames_no_row(tmp_path, own_weights):
     assert "diverging" in found[0].message and "learning_rate=" in found[0].fix
 
 
-@slow
 def test_weights_that_know_nothing_yet_name_no_sound_row(tmp_path):
     trained(tmp_path, 241, BAD, options={"snapshot_steps": 0})
     found = spikes_of(tmp_path)
@@ -165,7 +163,6 @@ def test_weights_that_know_nothing_yet_name_no_sound_row(tmp_path):
     assert found and all("initial weights" in finding.evidence[0] for finding in found)
 
 
-@slow
 def test_without_its_own_weights_the_replay_says_which_it_used(tmp_path):
     trained(tmp_path, BAD, options={"snapshot_steps": 0}, save_strategy="steps", save_steps=60)
     (finding,) = spikes_of(tmp_path)
@@ -180,7 +177,6 @@ def test_a_resumed_run_knows_its_level_and_its_earlier_spikes(tmp_path, cli):
     assert "train[7]" in cli("show", tmp_path, "--step", 2).stdout
 
 
-@slow
 def test_only_the_worst_few_are_kept(tmp_path):
     noisy = range(241, 800, 80)
     trained(tmp_path, *noisy, steps=200)
@@ -190,14 +186,12 @@ def test_only_the_worst_few_are_kept(tmp_path):
     assert "lesser spikes" in report.notes[0]
 
 
-@slow
 def test_the_batches_of_all_spikes_stay_within_record_bytes(tmp_path):
     trained(tmp_path, *range(241, 800, 80), steps=200, options={"record_bytes": 1 << 16})
     sizes = [path.stat().st_size for path in tmp_path.rglob("spike-*.bin")]
     assert sizes and sum(sizes) <= 1 << 16
 
 
-@slow
 def test_a_crash_does_not_hide_an_earlier_spike(tmp_path):
     rows = counting.rows(STEPS, BAD)
     rows[350] = tiny.overlong(rows[350])
@@ -206,7 +200,6 @@ def test_a_crash_does_not_hide_an_earlier_spike(tmp_path):
     assert blamed(tmp_path) == {STEP: [BAD]} and diagnose(tmp_path).diagnosis.rows == [350]
 
 
-@slow
 def test_a_mislabelled_row_is_named(tmp_path):
     rng = random.Random(0)
     rows = [{"input_ids": [4 + row % 2, *tiny.ids(rng)], "labels": row % 2} for row in range(STEPS * 4)]
@@ -215,7 +208,6 @@ def test_a_mislabelled_row_is_named(tmp_path):
     assert {row for rows in blamed(tmp_path).values() for row in rows} == {BAD}
 
 
-@slow
 @NEW_TRL
 def test_a_pair_that_is_the_wrong_way_round_is_named(tmp_path):
     rng = random.Random(0)
@@ -228,7 +220,6 @@ def test_a_pair_that_is_the_wrong_way_round_is_named(tmp_path):
     assert {row for rows in blamed(tmp_path).values() for row in rows} == {BAD}
 
 
-@slow
 def test_under_lora_only_the_adapters_are_kept(tmp_path):
     base = trained(tmp_path / "base").model
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
@@ -238,7 +229,7 @@ def test_under_lora_only_the_adapters_are_kept(tmp_path):
 
 
 @NEW_TRL
-@pytest.mark.parametrize("strategy", ["bfd", pytest.param("wrapped", marks=slow)])
+@pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
 def test_in_a_pack_only_the_guilty_row_is_named(tmp_path, cli, strategy):
     rows = [{"input_ids": row["input_ids"]} for row in counting.rows(90)]
     rows[200]["input_ids"] = counting.noise(random.Random(1))
@@ -265,7 +256,6 @@ def test_the_privacy_settings_hold(tmp_path, cli, options):
     assert bool(list(tmp_path.rglob("spike-*"))) == ("excerpts" in options)
 
 
-@slow
 def test_the_model_of_another_user_is_replayed_only_on_trust(tmp_path, monkeypatch):
     trained(tmp_path, BAD)
     monkeypatch.setattr(trust, "_key", lambda _: b"another user's")
@@ -292,7 +282,6 @@ def test_skip_drops_that_update_and_no_other(tmp_path):
     assert 'class="skip"' in diagnose(tmp_path).to_html()
 
 
-@slow
 def test_an_update_is_dropped_under_a_scaler_too(tmp_path):
     outcomes = []
     for callback in (DropsUpdates(STEP), counting.sentinel(on_spike="skip")):
@@ -316,8 +305,7 @@ def test_bad_options_are_refused_and_the_rule_can_be_ignored(tmp_path):
     assert spikes_of(tmp_path) == []
 
 
-@pytest.mark.parametrize("dispatched", [False, pytest.param(True, marks=slow)])
-@slow
+@pytest.mark.parametrize("dispatched", [False, True])
 def test_two_ranks_drop_the_update_together_and_the_row_is_proven(tmp_path, dispatched):
     def both():
         outcomes = []

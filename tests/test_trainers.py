@@ -38,7 +38,6 @@ def prompts(planted):
         ("Reward", preference.pair_rows, "rejected"),
     ],
 )
-@pytest.mark.slow
 def test_every_overlong_row_is_found_and_the_advice_names_max_length(tmp_path, name, make_rows, column):
     def trainer(max_length):
         model = tiny.gpt2(hf.GPT2ForSequenceClassification, num_labels=1) if name == "Reward" else tiny.gpt2()
@@ -92,7 +91,6 @@ def test_a_reward_function_runs_only_as_training_calls_it_and_its_crash_is_bisec
     assert (diagnosis.verdict, diagnosis.source_rows, len(calls)) == ("bad-sample", [5], trainer.state.global_step + 1)
 
 
-@pytest.mark.slow
 def test_an_added_token_is_found_under_a_loss_that_compares_rows(tmp_path):
     def trainer(model):
         return sentence_trainer(tmp_path, model, rows, "MultipleNegativesRankingLoss", [Sentinel()])
@@ -131,7 +129,6 @@ def chat_trainer(folder, conversations, *callbacks, template=chat.CHATML, **argu
 
 
 @pytest.mark.parametrize("packing", [False, True])
-@pytest.mark.slow
 def test_the_chat_rules_read_the_users_conversations(tmp_path, packing):
     conversations = [chat.conversation(number) for number in range(12)]
     assert not preflight(chat_trainer(tmp_path, conversations, Sentinel(), packing=packing)).findings
