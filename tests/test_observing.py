@@ -3,6 +3,8 @@
 import gc
 import json
 import multiprocessing
+import random
+from collections.abc import Mapping
 
 import pytest
 import torch
@@ -202,3 +204,49 @@ def test_a_patch_that_a_callback_makes_during_the_run_outlives_it(tmp_path):
     trainer.train()
     trainer.log({"train_runtime": 1.0})
     assert logged[-1] == {"train_runtime": 1.0} and "sentinel/spikes" not in trainer.state.log_history[-1]
+
+
+class OwnLoop(hf.Trainer):
+    def _inner_training_loop(self, *_, **__):
+        optimizer, self.current_gradient_accumulation_steps = torch.optim.SGD(self.model.parameters(), 0.1), 1
+        for batch in self.get_train_dataloader():
+            self.training_step(self.model, batch)
+            optimizer.step()
+            optimizer.zero_grad()
+            self.state.global_step += 1
+
+    def _save_checkpoint(self, *_):
+        pass
+
+
+def test_a_loop_that_fetches_its_own_way_is_guarded_at_the_step_and_gets_no_number(tmp_path):
+    outcomes = []
+    for callbacks in ([], [Sentinel()]):
+        trainer = tiny.trainer(tmp_path, tiny.bert(), tiny.class_rows(), *callbacks, trainer_class=OwnLoop)
+        trainer.train()
+        outcomes.append(tiny.outcome(trainer))
+    assert outcomes[0] == outcomes[1]
+    rows = with_bad_id(tiny.class_rows(), 21)
+    (finding,) = stopped(tiny.trainer(tmp_path, tiny.bert(), rows, Sentinel(), trainer_class=OwnLoop)).errors
+    assert (finding.rule, finding.rows) == ("token-out-of-vocab", [])
+
+
+def test_a_row_that_makes_its_values_on_demand_is_read_only_by_the_collator(tmp_path):
+    class Lazy(Mapping):
+        def __getitem__(self, name):
+            return {"input_ids": [random.randrange(4, 90)] * 4, "labels": 1}[name]
+
+        def __iter__(self):
+            return iter(("input_ids", "labels"))
+
+        def __len__(self):
+            return 2
+
+    outcomes = []
+    for callbacks in ([], [Sentinel()]):
+        trainer = tiny.trainer(
+            tmp_path, tiny.bert(), (Lazy(),) * 16, *callbacks, collator=lambda rows: PAD(list(map(dict, rows)))
+        )
+        trainer.train()
+        outcomes.append(tiny.outcome(trainer))
+    assert outcomes[0] == outcomes[1]

@@ -110,6 +110,10 @@ class Sentinel(TrainerCallback):
         if self._run:
             self._run.after_update(control)
 
+    def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
+        if self._run:
+            self._run.expect_new_epoch()
+
     def on_epoch_end(self, *args: object, **kwargs: object) -> None:
         if self._run:
             self._run.attempt.recorder.mark("between steps")

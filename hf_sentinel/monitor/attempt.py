@@ -237,6 +237,15 @@ class Attempt:
             self.recorder.batch(*self.numbered([note], tap.split))
             self.recorder.mark("data")
 
+    def enter_alone(self, tap: Tap, batch: object) -> list[BatchNote]:
+        """Record a batch that belongs to no accumulation window, and stop here if it is bad."""
+        notes = tap.take([batch])
+        for entry in self.numbered(notes, tap.split):
+            self.recorder.batch(entry)
+            self.recorder.batch_number = entry.number
+        self.decisions.settle(notes, tap)
+        return notes
+
     def run_pass(self, step: Callable[[object], T], inputs: object, note: BatchNote, tap: Tap) -> T:
         """Training's own pass over a batch, stopped short of a kernel that would assert if the guard has a doubt."""
         while note.doubts and self.config.on_bad_row != "warn":

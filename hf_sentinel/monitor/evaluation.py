@@ -51,11 +51,7 @@ class Evaluations:
                 step_args, step_kwargs = with_argument(args, kwargs, 1, "inputs", batch)
                 return step(*step_args, **step_kwargs)
 
-            notes = tap.take([inputs := argument(args, kwargs, 1, "inputs")])
-            for batch in attempt.numbered(notes, split):
-                recorder.batch(batch)
-                recorder.batch_number = batch.number
-            attempt.decisions.settle(notes, tap)
+            notes = attempt.enter_alone(tap, inputs := argument(args, kwargs, 1, "inputs"))
             recorder.mark("evaluation")
             result = attempt.run_pass(run, inputs, notes[0] if notes else BatchNote(), tap)
             recorder.mark("between steps")

@@ -34,6 +34,7 @@ from hf_sentinel.trainers.stock import StockTrainer
 
 T = TypeVar("T")
 _RULE = NonFiniteGradient().name
+_UNSEEN_LOADER = object()
 Window = tuple[list[Batch], torch.Tensor | int | None]
 """The batches of an optimizer step, and the count of items that their loss is divided by."""
 
@@ -146,6 +147,10 @@ class TrainerRun:
             self.attempt.taps.on(loader, "train")
         return loader
 
+    def expect_new_epoch(self) -> None:
+        """A loader with persistent workers returns the same iterator for every epoch."""
+        self._epoch = None
+
     def _begin_epoch(self, iterator: object, *, in_order: bool) -> Tap:
         """A resumed run rebuilds its loader, so the live one is found through the epoch's iterator."""
         state, accumulation = self._trainer.state, self._trainer.args.gradient_accumulation_steps
@@ -190,17 +195,26 @@ class TrainerRun:
             step_args, step_kwargs = with_argument(args, kwargs, 1, "inputs", batch)
             return original(*step_args, **step_kwargs)
 
-        if not self._epoch:  # A loop of the subclass's own, which fetches its batches in another way.
-            return original(*args, **kwargs)
-        recorder, waiting = self._recorder, self._waiting
+        recorder, inputs = self._recorder, argument(args, kwargs, 1, "inputs")
+        tap = self._epoch[1] if self._epoch else self._meet_at_the_step(inputs)
+        waiting = self._waiting
         self._running = note = waiting.pop(0) if waiting else BatchNote(number=recorder.batch_number)
         recorder.batch_number = note.number
         recorder.mark("forward")
-        loss = self.attempt.run_pass(run, argument(args, kwargs, 1, "inputs"), note, self._epoch[1])
+        loss = self.attempt.run_pass(run, inputs, note, tap)
         self._losses.append(loss * 0 if note.weightless else loss)
         if not waiting:
             recorder.advance("optimizer")
         return self._losses[-1]
+
+    def _meet_at_the_step(self, inputs: Batch) -> Tap:
+        """Guard and record a batch of a subclass's own loop, which has fetched it without `get_batch_samples`."""
+        tap, recorder = self.attempt.taps.on(_UNSEEN_LOADER, "train"), self._recorder
+        recorder.step, recorder.split = self._trainer.state.global_step + 1, "train"
+        self._begin(tap)
+        self._window, self._losses = self.attempt.enter_alone(tap, inputs), []
+        self._waiting = list(self._window)
+        return tap
 
     def _backward(self, original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         self._recorder.advance("backward")

@@ -1,7 +1,7 @@
 """Rows and batches as MessagePack, so that reading a record never runs code."""
 
 import sys
-from collections.abc import Mapping
+from collections import UserDict
 from functools import cache
 from typing import Any
 
@@ -69,8 +69,8 @@ class Encoder:
                 array = _narrowed(array)
             raw = array.data if array.size > _HEAVY_VALUES and array.flags.c_contiguous else array.tobytes()
             return Ext(_ARRAY, _encode((*_type_names(value.dtype, array.dtype), array.shape, raw)))
-        if isinstance(value, Mapping):
-            return dict(value)
+        if isinstance(value, UserDict):  # Any other mapping makes its values by calling the user's code.
+            return value.data
         if isinstance(value, np.generic):
             return value.item()
         if type(value).__module__.startswith("PIL.") and hasattr(value, "tobytes"):
@@ -106,8 +106,8 @@ def _list_shape(value: Any) -> tuple[int, ...]:
 
 def lightened(value: Any) -> Any:
     """With each heavy float array replaced by its outline."""
-    if isinstance(value, Mapping):
-        return {name: lightened(item) for name, item in value.items()}
+    if isinstance(value, dict | UserDict):
+        return {name: lightened(item) for name, item in dict.items(value if isinstance(value, dict) else value.data)}
     if isinstance(value, list) and value:
         leaf = value
         while isinstance(leaf, list) and leaf:
