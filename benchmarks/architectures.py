@@ -12,6 +12,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from hf_sentinel.contract.measuring import measure
 from hf_sentinel.probe.worker import ProbeDied, ProbeError, Worker, kept_warm
 from hf_sentinel.trainers import restore
 
@@ -196,8 +197,8 @@ def check(model_type, task):
             if isinstance(packed, str):
                 return {"status": "does not build", "why": packed}
             # As for a user, the contract is measured in a process that did not construct the model.
-            with Worker("hf_sentinel.contract.measuring:CapsuleProbe", restore, packed[0]) as probe:
-                contract = probe.call("measure", [packed[1]], timeout=120)
+            with Worker("hf_sentinel.probe.witness:Host", restore, packed[0]) as probe:
+                contract = probe.call("answer", measure, [packed[1]], timeout=120)
             return worker.call("compare", task, contract, timeout=120)
     except (ProbeDied, ProbeError, ValueError) as error:
         return {"status": "sweep failed", "why": str(error)[:200]}

@@ -1,6 +1,6 @@
 """A small batch that the model accepts, to vary one thing at a time. The user's own rows may be the broken ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -154,9 +154,19 @@ class Baselines:
 
 def first_rows(batch: Batch, count: int) -> Batch:
     """Only where axis 0 is rows in every column."""
-    if len({len(value) for value in batch.values() if is_array(value, "iufb")}) != 1:
-        return batch
-    return {name: value[:count] if is_array(value, "iufb") else value for name, value in batch.items()}
+    return _each_column(batch, lambda column: column[:count])
+
+
+def twice(batch: Batch) -> Batch:
+    """With its rows once more after them, on the same condition."""
+    return _each_column(batch, lambda column: column * 2 if isinstance(column, list) else np.concatenate([column] * 2))
+
+
+def _each_column(batch: Batch, change: Callable[[Any], object]) -> Batch:
+    """A list with an entry for each row is a column too, such as labels that are still names."""
+    sizes = {len(value) for value in batch.values() if is_array(value, "iufb")}
+    columns = [name for name, value in batch.items() if is_array(value, "iufbUO") or isinstance(value, list)]
+    return batch | {name: change(batch[name]) for name in columns if sizes == {len(batch[name])}}
 
 
 def squeezed(batch: Batch) -> Batch:

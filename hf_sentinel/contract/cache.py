@@ -1,4 +1,7 @@
-"""Contracts on disk as JSON, keyed by all that shapes them. Whatever cannot be read is measured again."""
+"""The contracts of named models, on disk as JSON, keyed by all that shapes them.
+
+Whatever cannot be read is measured again. A model object is measured each time, since no key could cover every patch.
+"""
 
 import os
 from collections.abc import Iterable
@@ -57,17 +60,6 @@ def store(name: str, entry: Entry) -> None:
     with suppress(OSError):
         _path(name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(_path(name), msgspec.json.encode((xxhash.xxh3_64_hexdigest(content), msgspec.Raw(content))))
-
-
-def has_passed(name: str) -> bool:
-    """Whether the trial of this key has found nothing before."""
-    return os.path.exists(cache_dir() / "trials" / name)
-
-
-def note_passed(name: str) -> None:
-    with suppress(OSError):
-        (cache_dir() / "trials").mkdir(parents=True, exist_ok=True)
-        (cache_dir() / "trials" / name).touch()
 
 
 def store_vocabulary(text: str) -> Path | None:

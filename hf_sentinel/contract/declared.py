@@ -11,6 +11,7 @@ from hf_sentinel.contract.limits import Contract, Ctc, Length, Range, Tokens
 from hf_sentinel.data.columns import ALIGNED_COLUMNS, IGNORED
 from hf_sentinel.probe.capsule import LIBRARIES
 from hf_sentinel.probe.kernels import is_kernel_code
+from hf_sentinel.probe.monkeypatches import foreign_code, is_recompiled
 from hf_sentinel.probe.step import Step
 from hf_sentinel.probe.wrappers import unwrapped
 
@@ -30,6 +31,8 @@ def is_own(code: object) -> bool:
     inner = getattr(code, "__wrapped__", None)
     if is_kernel_code(code) or is_kernel_code(inner):
         return False
+    if is_recompiled(code):
+        return True
     if inner is None:
         return _package(getattr(code, "__module__", None)) not in LIBRARIES
     # `functools.wraps` forges `__module__`, so a wrapper is known by its globals.
@@ -46,7 +49,8 @@ def own_code(step: Step) -> list[object]:
     found = step.code()
     for module in step.model.modules():
         found += [type(module), vars(module).get("forward"), *module._forward_pre_hooks.values()]
-    return list({id(code): code for code in found if code is not None and is_own(code)}.values())
+    own = [code for code in found if code is not None and is_own(code)] + foreign_code(step.model, step.patches())
+    return list({id(code): code for code in own}.values())
 
 
 def config_numbers(model: nn.Module) -> Iterator[tuple[str, int]]:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hf_sentinel.contract import declared, features
-from hf_sentinel.contract.baseline import Baselines, Batch, is_array
+from hf_sentinel.contract.baseline import Baselines, Batch, is_array, twice
 from hf_sentinel.contract.ignored_class import measure_ignored_class
 from hf_sentinel.contract.lengths import measure_aligned, measure_lengths
 from hf_sentinel.contract.limits import Contract, Quirk
 from hf_sentinel.contract.ranges import measure_ranges
 from hf_sentinel.data.columns import IGNORED, IMAGE_GRID
 from hf_sentinel.messages import first_line
-from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.replica import Replica
 
 _CLASSIFY_TEXT = ("sequence-classification", "regression", "multi-label-classification")
@@ -51,6 +50,8 @@ def measure(replica: Replica, samples: Sequence[Batch]) -> Contract:
         if np.prod(grids, -1).sum() != placeholders * contract.patches_per_token:
             contract.patches_per_token = None
     contract.rejects = tuple(quirk for quirk, changes in _quirks(base, contract).items() if rejected(changes))
+    if contract.task in _CLASSIFY_TEXT and _needs_a_pad_token(replica, twice(base)):
+        contract.rejects += ("several-rows",)
     return contract
 
 
@@ -70,23 +71,18 @@ def _quirks(base: Batch, contract: Contract) -> dict[Quirk, Batch]:
         quirks["narrow-labels"] = {"labels": base["labels"].astype(np.int32)}
     if "labels" in contract.ranges and contract.task == "seq2seq":
         quirks["unsupervised-row"] = {"labels": np.full_like(base["labels"], IGNORED)}
-    if contract.task in _CLASSIFY_TEXT:
-        quirks["several-rows"] = {name: value.repeat(2, 0) for name, value in base.items() if is_array(value, "iufb")}
-        if contract.end_token is not None:
-            ids = quirks["several-rows"]["input_ids"].copy()
-            ids[0, 1] = contract.end_token
-            quirks["uneven-end-tokens"] = quirks["several-rows"] | {"input_ids": ids}
+    if contract.end_token is not None:
+        ids = twice(base)["input_ids"]
+        ids[0, 1] = contract.end_token
+        quirks["uneven-end-tokens"] = twice(base) | {"input_ids": ids}
     return quirks
 
 
-class CapsuleProbe:
-    """Hosted by a `Worker` for a model that the user holds."""
-
-    def __init__(self, restore: Callable[[Capsule], Replica], capsule: Capsule) -> None:
-        self._replica = restore(capsule)
-
-    def measure(self, samples: Sequence[Batch]) -> Contract:
-        return measure(self._replica, samples)
-
-    def fails(self, batch: object, training: bool) -> bool:
-        return isinstance(self._replica.run_hollow(batch, training=training), Exception)
+def _needs_a_pad_token(replica: Replica, pair: Batch) -> bool:
+    """Own code may refuse several rows for a reason of its own, so the fix must be seen to work."""
+    if not isinstance(replica.run_hollow(pair), Exception):
+        return False
+    with replica.configs_restored():
+        for config in replica.configs:
+            config.pad_token_id = 0
+        return replica.run_hollow(pair) is None

@@ -9,6 +9,7 @@ from hf_sentinel.contract.edges import first_failing
 from hf_sentinel.contract.limits import Contract, Range
 from hf_sentinel.data.columns import IGNORED, KNOWN_COLUMNS, SPAN_COLUMNS
 from hf_sentinel.failure import Failure
+from hf_sentinel.probe.bounds import OutOfBounds
 from hf_sentinel.probe.replica import Replica
 
 _FAR = 1 << 24
@@ -42,6 +43,7 @@ class _Column:
     def __init__(self, replica: Replica, base: Batch, name: str) -> None:
         self._replica, self._base, self._name = replica, base, name
         self._hints: set[int] = set()
+        self._exemptions = set(_USUAL_EXEMPTIONS)
 
     def measure(self, contract: Contract) -> Range | None:
         numbers = list(declared.config_numbers(self._replica.model))
@@ -56,7 +58,7 @@ class _Column:
             low = 0 if self._fails(-1) else 1 - first_failing(lambda v: self._fails(-v), 1, _FAR, [2, (high or 0) + 1])
         if high is None and low is None:
             return None
-        special = {value for name, value in numbers if name.endswith(("_id", "_index"))} | {*_USUAL_EXEMPTIONS}
+        special = {value for name, value in numbers if name.endswith(("_id", "_index"))} | self._exemptions
         beyond = [v for v in special if (low is not None and v < low) or (high is not None and v >= high)]
         table = high and declared.table_name(self._replica.model, high, self._name)
         return Range(
@@ -102,6 +104,9 @@ class _Column:
         error = self._replica.run_hollow(self._with(self._base, value, first))
         if not isinstance(error, Exception):
             return False
-        if size := getattr(error.__cause__ or error, "size", None):
-            self._hints |= {size}
+        for found in (error, error.__cause__ or error.__context__):  # The model may raise an error of its own for it.
+            if isinstance(found, OutOfBounds):
+                self._hints.add(found.size)
+                self._exemptions |= {found.ignored} if found.ignored is not None else set()
+                return True
         return Failure.of(error).kind == "index"

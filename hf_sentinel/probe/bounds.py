@@ -21,9 +21,9 @@ CHECKED = _ALONG_DIM | _TABLES | _SUBSCRIPTS | _LOSSES | {aten._ctc_loss}
 
 
 class OutOfBounds(IndexError):
-    def __init__(self, operator: str, value: int, size: int, index: torch.Tensor) -> None:
+    def __init__(self, operator: str, value: int, size: int, index: torch.Tensor, ignored: int | None) -> None:
         super().__init__(f"{operator}: index {value} is out of bounds for size {size}")
-        self.value, self.size, self.index = value, size, index
+        self.value, self.size, self.index, self.ignored = value, size, index, ignored
 
 
 def check(op: OpOverload, args: Args, known: Callable[[torch.Tensor], bool]) -> None:
@@ -34,7 +34,7 @@ def check(op: OpOverload, args: Args, known: Callable[[torch.Tensor], bool]) -> 
         values = index if ignored is None else index[index != ignored]
         for value in map(int, torch.aminmax(values)) if values.numel() else ():
             if not low <= value < size:
-                raise OutOfBounds(op.overloadpacket.__name__, value, size, index)
+                raise OutOfBounds(op.overloadpacket.__name__, value, size, index, ignored)
 
 
 def _lookups(packet: OpOverloadPacket, args: Args) -> Iterator[tuple[torch.Tensor, int, int, int | None]]:

@@ -103,6 +103,11 @@ class HollowMode(TorchDispatchMode):
         if time.monotonic() > self._deadline:
             raise Undecided("out of time")
         tensors = list(_tensors((*args, *kwargs.values())))
+        if not all(
+            tensor.is_cpu for tensor in tensors
+        ):  # A patch may hold one on the GPU, out of a fork's reach.
+            options = {name: _map(value, torch.Tensor, _on_the_host) for name, value in kwargs.items()}
+            return self.__torch_dispatch__(op, types, _map(args, torch.Tensor, _on_the_host), options)
         packet = op.overloadpacket
         if packet in _READ_SHAPE_ONLY and self._size(op, args, tensors) <= self._largest_real:
             return op(torch.empty((), dtype=args[0].dtype).expand(args[0].shape), *args[1:], **kwargs)
@@ -231,6 +236,10 @@ def _key(value: object) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple([_key(item) for item in value])
     return type(value), value
+
+
+def _on_the_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_cpu else hollow_like(tensor)
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

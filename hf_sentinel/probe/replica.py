@@ -26,7 +26,7 @@ class Replica(Generic[StepT]):
         self, step: StepT, collators: Mapping[str, Callable[..., Batch]] = {}, device: torch.device | str = "cpu"
     ) -> None:
         self.step, self.model, self.collators, self.device = step, step.model, collators, torch.device(device)
-        self._configs = _configs_of(step.model)
+        self.configs = _configs_of(step.model)
         self.has_guessed = False
         """Whether the last hollow pass went by any value that only weights give."""
 
@@ -45,7 +45,7 @@ class Replica(Generic[StepT]):
         values = batch.values() if isinstance(batch, Mapping) else batch
         largest = max((value.numel() for value in values if isinstance(value, torch.Tensor)), default=0)
         mode = HollowMode(largest_real=max(1 << 20, 4 * largest), seconds=seconds)
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)  # `torch.manual_seed` would reach for the GPUs.
         np.random.seed(0)
         random.seed(0)
         try:
@@ -62,11 +62,11 @@ class Replica(Generic[StepT]):
     @contextmanager
     def configs_restored(self) -> Iterator[None]:
         """A forward pass may write to the config: one float label turns a classifier multi-label for good."""
-        saved = [dict(vars(config)) for config in self._configs]
+        saved = [dict(vars(config)) for config in self.configs]
         try:
             yield
         finally:
-            for config, state in zip(self._configs, saved):
+            for config, state in zip(self.configs, saved):
                 vars(config).clear()
                 vars(config).update(state)
 

@@ -1,6 +1,6 @@
 """A model with the way to its loss, which is all that measuring needs to know of a trainer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Protocol
 
 import torch
@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.destination import gpu_attention
+from hf_sentinel.probe.monkeypatches import Patch, pack_patches, patches_of
 
 Batch = Any
 """Whatever a collator returns. Only mappings of tensors are checked, but any batch can be recorded and replayed."""
@@ -38,8 +39,8 @@ class Step(Protocol):
     def code(self) -> list[object]:
         """The functions that a batch passes through on its way to the loss, apart from the model's."""
 
-    def settings(self) -> list[object]:
-        """What else changes which batches the loss accepts."""
+    def patches(self) -> list[Patch]:
+        """What this process has put in the place of library code that the model or the loss may run."""
 
     def awaits_layers(self) -> Literal["each batch", "each step", "sharded"] | None:
         """When other ranks wait for every layer to have run on this one. None if they do not."""
@@ -58,6 +59,10 @@ def pack_model(model: nn.Module, shared: Mapping[str, object], precision: str = 
     attentions = {gpu_attention(vars(module).get("config")) for module in model.modules()}
     capsule.differs(*sorted(f"the run's attention was {name}" for name in attentions if name))
     return capsule
+
+
+def model_patches(model: nn.Module, functions: Iterable[object] = ()) -> list[Patch]:
+    return patches_of(model.modules(), ("__call__", "forward"), functions)
 
 
 class ModelStep:
@@ -81,8 +86,8 @@ class ModelStep:
     def code(self) -> list[object]:
         return [] if self._loss is None else [self._loss]
 
-    def settings(self) -> list[object]:
-        return []
+    def patches(self) -> list[Patch]:
+        return model_patches(self.model, self.code())
 
     def awaits_layers(self) -> None:
         return None
@@ -94,4 +99,5 @@ class ModelStep:
         capsule = pack_model(self.model, {})
         if self._loss is not None:
             capsule.add("loss", self._loss, self.shared())
+        pack_patches(capsule, self.patches(), self.shared())
         return capsule

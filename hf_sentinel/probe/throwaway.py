@@ -1,4 +1,4 @@
-"""Running the user's data code in a fork that is thrown away, so that whatever it changes is changed only there."""
+"""Running the user's code in a fork that is thrown away, so that whatever it changes is changed only there."""
 
 import gc
 import io
@@ -13,8 +13,8 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
 
@@ -55,18 +55,11 @@ def results_of(
     works: Sequence[Callable[[], Iterable[T]]], seconds: float, *, each: bool = False
 ) -> Generator[T, None, None]:
     """Run each in a fork of its own, and yield their results as they arrive. With `each`, a result renews the time."""
-    if not hasattr(os, "fork"):
-        raise Unchecked("this system cannot fork")
     deadline = time.monotonic() + seconds
     with ExitStack() as cleanup:
-        try:
-            scratch = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            running = dict(_fork(work, scratch, cleanup) for work in works)
-        except OSError as error:
-            raise Unchecked(f"no process could be started for it ({one_line(error)})") from None
+        running = _start(works, cleanup)
         while running:
-            if not (ready := wait(list(running), max(deadline - time.monotonic(), 0))):
-                raise OutOfTime(f"its code gave no answer in {seconds:.3g} s, in a process of its own")
+            ready = _wait(running, deadline, seconds)
             for pipe in [pipe for pipe in running if pipe in ready]:
                 kind, value = _receive(pipe, running[pipe])
                 if kind == "done":
@@ -74,6 +67,34 @@ def results_of(
                 else:
                     yield value
                     deadline = time.monotonic() + seconds if each else deadline
+
+
+@contextmanager
+def hosting(build: Callable[[], object], seconds: float) -> Iterator[Callable[..., Any]]:
+    """Build an object in a fork. Yields a function that calls one of its methods, given the name and the arguments."""
+
+    def serve() -> Iterator[object]:
+        assert _to_parent
+        hosted = build()
+        yield None
+        while True:
+            method, arguments = _to_parent.recv()
+            yield getattr(hosted, method)(*arguments)
+
+    def answer() -> Any:
+        _wait([pipe], time.monotonic() + seconds, seconds)
+        return _receive(pipe, child)[1]
+
+    def call(method: str, *arguments: object) -> Any:
+        with suppress(OSError):  # Reading the answer reports a death. Writing to the dead could raise SIGPIPE.
+            if not pipe.poll():
+                pipe.send_bytes(pickled((method, arguments)))
+        return answer()
+
+    with ExitStack() as cleanup:
+        [(pipe, child)] = _start([serve], cleanup).items()
+        answer()
+        yield call
 
 
 def pickled(result: object) -> bytes:
@@ -106,17 +127,33 @@ def give_up_if_hindered(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
+def _start(works: Sequence[Callable[[], Iterable[T]]], cleanup: ExitStack) -> dict[Connection, int]:
+    if not hasattr(os, "fork"):
+        raise Unchecked("this system cannot fork")
+    try:
+        scratch = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        return dict(_fork(work, scratch, cleanup) for work in works)
+    except OSError as error:
+        raise Unchecked(f"no process could be started for it ({one_line(error)})") from None
+
+
+def _wait(pipes: Iterable[Connection], deadline: float, seconds: float) -> Sequence[object]:
+    if not (ready := wait(list(pipes), max(deadline - time.monotonic(), 0))):
+        raise OutOfTime(f"its code gave no answer in {seconds:.3g} s, in a process of its own")
+    return ready
+
+
 def _fork(work: Callable[[], Iterable[T]], scratch: str, cleanup: ExitStack) -> tuple[Connection, int]:
-    reading, writing = Pipe(duplex=False)
-    cleanup.enter_context(reading)
+    ours, theirs = Pipe()
+    cleanup.enter_context(ours)
     state, threads = random.getstate(), _threads_run_users_code()
-    with writing, warnings.catch_warnings():
+    with theirs, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python warns of forks beside threads. Here a deadlock is only a time-out.
         if not (child := os.fork()):
             random.setstate(state)  # A fork seeds it anew, and a sampler is to draw what it will draw in the run.
-            _serve(work, scratch, writing, threads)
+            _serve(work, scratch, theirs, threads)
     cleanup.callback(_end, child)
-    return reading, child
+    return ours, child
 
 
 def _threads_run_users_code() -> bool:

@@ -19,7 +19,7 @@ from hf_sentinel.failure import Failure
 from hf_sentinel.messages import InputError
 
 # With these the child would try to join the user's job, or attach to its supervisor.
-_JOB_VARIABLES = (
+JOB_VARIABLES = (
     "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "PMI_",
     "OMPI_", "MV2_", "MPI_", "ACCELERATE_", "FSDP_", "DEEPSPEED_", "PARALLELISM_CONFIG_", "HF_SENTINEL_JOB",
 )  # fmt: skip
@@ -124,7 +124,7 @@ class Worker:
 
 class _Server:
     def __init__(self, gpu: bool) -> None:
-        env = {name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)}
+        env = {name: value for name, value in os.environ.items() if not name.startswith(JOB_VARIABLES)}
         env |= {"TORCHDYNAMO_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         env |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_SENTINEL_DISABLE": "1"}
         env |= {"CUDA_LAUNCH_BLOCKING": "1"} if gpu else {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}

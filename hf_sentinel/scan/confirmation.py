@@ -1,7 +1,7 @@
 """A stored value counts only once the real collator has kept it, and is an error only if a batch of the run fails."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ from hf_sentinel.rules import rule_named
 from hf_sentinel.scan.checker import batch_chunk, host_arrays
 from hf_sentinel.scan.feed import Draws, Feed, Look
 from hf_sentinel.scan.guard import Guard
-from hf_sentinel.scan.loading import Loading, Row
+from hf_sentinel.scan.loading import Loading, Row, fetch
 from hf_sentinel.scan.tally import Key
 
 NOT_REJECTED = "your own model or loss is not shown to reject it"
+CAUGHT = "your own get_batch_samples catches the error and goes on"
 _TRIED_FOR_A_WARNING = 8
 _SECONDS_WITHOUT_A_SURVIVOR = 1.0
 _MOST_PROBED = 100
@@ -28,6 +29,16 @@ class Confirmed(NamedTuple):
     """Why an error has become a warning."""
     untried: int = 0
     """Further rows that have the fault as stored, and for which there was no time."""
+
+
+def is_caught(feed: Feed, group: Sequence[int]) -> bool:
+    """Whether the run goes on after the error that reading or collating these rows raises."""
+
+    def goes_on(loading: Loading) -> bool:
+        assert feed.adapter
+        return feed.adapter.goes_on_after(lambda: (loading.collator or list)(fetch(loading.dataset, group)))
+
+    return bool(feed.adapter and feed.training) and feed.ahead(goes_on)
 
 
 class Confirmation:
@@ -131,6 +142,8 @@ class Confirmation:
                 continue
             if isinstance(batch, Exception) and tuple(group) not in known and not self._reads_elsewhere(draws):
                 raise Unchecked("other rows fail too when they are read out of turn")
+            if isinstance(batch, Exception) and is_caught(self._feed, group):
+                return kept._replace(doubt=CAUGHT)
             if rule_named(key.rule).fails_together:
                 rejected = isinstance(batch, Exception) or self._guard.proven([batch], self._feed.training)[0]
                 return kept if rejected else kept._replace(rows=kept.rows[:0])

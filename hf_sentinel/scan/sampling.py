@@ -11,7 +11,7 @@ from hf_sentinel.report import Finding
 from hf_sentinel.rules import rule_named
 from hf_sentinel.rules.base import Chunk, Setup
 from hf_sentinel.scan.checker import batch_chunk, host_arrays
-from hf_sentinel.scan.confirmation import NOT_REJECTED
+from hf_sentinel.scan.confirmation import CAUGHT, NOT_REJECTED, is_caught
 from hf_sentinel.scan.feed import Feed, Look
 from hf_sentinel.scan.findings import Wording, downgrade, setup_finding
 from hf_sentinel.scan.first_look import Sample
@@ -71,6 +71,7 @@ class Sampling:
             return []  # The scan names such rows, if it can prove them.
         try:
             alone = feed.taken_apart(sample.rows)
+            caught = isinstance(batch, Exception) and is_caught(feed, sample.rows)
         except Unchecked:
             return []
         traced = guard.trace(
@@ -89,8 +90,8 @@ class Sampling:
         for finding in findings:
             if not finding.rows and not feed.adapter:
                 downgrade(finding, "your sampler may keep such rows apart")
-            elif not rejected:
-                downgrade(finding, NOT_REJECTED)
+            elif caught or not rejected:
+                downgrade(finding, CAUGHT if caught else NOT_REJECTED)
         return findings
 
     def _warnings(self) -> list[Finding]:

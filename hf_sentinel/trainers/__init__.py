@@ -11,6 +11,7 @@ from hf_sentinel.messages import InputError
 from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.destination import Destination, Fill
 from hf_sentinel.probe.hollow import hollow_like
+from hf_sentinel.probe.monkeypatches import apply_patches
 from hf_sentinel.probe.replica import Replica
 from hf_sentinel.trainers.dpo import DpoTrainer
 from hf_sentinel.trainers.grpo import GrpoTrainer
@@ -57,6 +58,7 @@ def restore(capsule: Capsule, fill: Fill = hollow_like, device: str = "cpu") -> 
         model.to(device)  # Under a device map, parts of it were on the host.
     if "tokenizer" in capsule.parts:
         shared["tokenizer"] = capsule.load("tokenizer", shared)
+    apply_patches(capsule, shared, to)
     collators = capsule.load_all("collator", shared, Destination(fill, torch.device("cpu")))
     if "trainer" not in shared:
         loss = capsule.load("loss", shared, to) if "loss" in capsule.parts else None

@@ -47,13 +47,6 @@ class Evaluation:
             return None
         return "eval_" + args.metric_for_best_model.removeprefix("eval_")
 
-    def code(self) -> list[object]:
-        return [code for code in (self._compute, self._trainer.preprocess_logits_for_metrics) if code]
-
-    def settings(self) -> list[object]:
-        generation = [getattr(self._args, name, None) for name in ("predict_with_generate", "generation_max_length")]
-        return [self.label_names, self.best_metric, self.joins_batches, self._args.prediction_loss_only, *generation]
-
     def step(self, batch: Batch, longest: bool) -> tuple[torch.Tensor | None, Any, Any]:
         """The loss, predictions and labels, in a worker. Generation ends at once, or if `longest` at its limit."""
         trainer, limit = self._trainer, getattr(self._args, "generation_max_length", None)

@@ -1,7 +1,7 @@
 """A hand-written loop, of which only the model, the loader and the loss are known."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -55,6 +55,9 @@ class PlainLoop(ModelStep):
 
     def doubt(self, split: str) -> str | None:
         return None
+
+    def goes_on_after(self, read: Callable[[], Batch]) -> bool:
+        return False
 
     def evaluation(self) -> None:
         return None

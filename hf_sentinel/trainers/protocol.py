@@ -1,6 +1,6 @@
 """What the rest of the package may know of a trainer."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -64,6 +64,9 @@ class Adapter(Step, Protocol):
 
     def doubt(self, split: str) -> str | None:
         """Why the model may not meet this split as its loader gives it, so that its errors only warn."""
+
+    def goes_on_after(self, read: Callable[[], Batch]) -> bool:
+        """Whether training catches what `read` raises, when its loader does. Only a throwaway process calls it."""
 
     def evaluation(self) -> Evaluation | None:
         """None where it is not transformers' own, and so cannot be tried ahead."""

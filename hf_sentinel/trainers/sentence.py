@@ -22,6 +22,3 @@ class SentenceTrainer(StockTrainer):
     def code(self) -> list[object]:
         loss = self.trainer.loss
         return [*super().code(), *map(type, loss.values() if isinstance(loss, dict) else [loss])]
-
-    def settings(self) -> list[object]:
-        return [*super().settings(), repr(self.trainer.loss)]

@@ -1,8 +1,10 @@
 """transformers' `Trainer`, and any subclass that has no file of its own."""
 
 import inspect
+import itertools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +20,8 @@ from hf_sentinel.data.origin import Source
 from hf_sentinel.data.vocabulary import find_tokenizer
 from hf_sentinel.patches import Patches, unpatched
 from hf_sentinel.probe.capsule import Capsule
-from hf_sentinel.probe.step import Batch
+from hf_sentinel.probe.monkeypatches import Patch, pack_patches, patches_of
+from hf_sentinel.probe.step import Batch, model_patches
 from hf_sentinel.trainers import handover
 from hf_sentinel.trainers.evaluation import Evaluation
 from hf_sentinel.trainers.protocol import ChatSettings
@@ -117,6 +120,18 @@ class StockTrainer:
             return "your own evaluate() may change the rows, so the guard will decide"
         return None
 
+    def goes_on_after(self, read: Callable[[], Batch]) -> bool:
+        if not self._is_own("get_batch_samples"):
+            return False
+        reads = (call() for call in [read]), iter(sys.exit, None)  # Asking for a second batch ends the call.
+        try:
+            unpatched(self.trainer.get_batch_samples)(itertools.chain(*reads), 1, torch.device("cpu"))
+        except SystemExit as error:
+            return error.code is None
+        except Exception:
+            return False
+        return True
+
     def evaluation(self) -> Evaluation | None:
         return Evaluation.of(self.trainer)
 
@@ -127,7 +142,10 @@ class StockTrainer:
         if not training:
             return trainer.prediction_step(self.model, batch, prediction_loss_only=True)[0]
         if self._is_own("get_batch_samples"):
-            [batch], _ = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
+            batches, _ = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
+            if not batches:  # It has left the batch out.
+                return torch.zeros(())
+            batch = batches[0]
         if self._is_own("training_step"):
             # The user's own step may edit the batch. Its backward pass is left out when there are no weights.
             with nullcontext() if torch.is_grad_enabled() else mock.patch.object(trainer.accelerator, "backward"):
@@ -158,9 +176,10 @@ class StockTrainer:
     def code(self) -> list[object]:
         return [code for name in _STEP_METHODS if (code := unpatched(getattr(self.trainer, name, None)))]
 
-    def settings(self) -> list[object]:
-        args = self.trainer.args
-        return [type(self.trainer).__qualname__, args.label_smoothing_factor, getattr(args, "loss_type", None)]
+    def patches(self) -> list[Patch]:
+        smoothers = [self.trainer.label_smoother] if self.trainer.label_smoother else []
+        found = model_patches(self.model) + patches_of([self.trainer], _STEP_METHODS, [*self.code(), *smoothers])
+        return list({(patch.owner, patch.name): patch for patch in found}.values())
 
     def awaits_layers(self) -> Literal["each batch", "each step", "sharded"] | None:
         args, wrapper = self.trainer.args, self.wrapper
@@ -175,7 +194,9 @@ class StockTrainer:
         return {"model": self.model, "trainer": trainer, "tokenizer": trainer.processing_class, "args": trainer.args}
 
     def pack(self) -> Capsule:
-        return pack_trainer(self.trainer, self.shared())
+        capsule = pack_trainer(self.trainer, self.shared())
+        pack_patches(capsule, self.patches(), self.shared())
+        return capsule
 
     # The run and its checkpoints
 

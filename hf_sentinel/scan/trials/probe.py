@@ -1,23 +1,20 @@
-"""The two ends of a trial: `Prober` asks, and `TrialProbe` answers in a worker."""
+"""The questions that a trial puts to the hollow model."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from hf_sentinel.contract.live import LiveModel
 from hf_sentinel.data.objects import portable
 from hf_sentinel.failure import Failure
 from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.replica import Replica
 from hf_sentinel.probe.step import Batch
-from hf_sentinel.probe.worker import Worker
+from hf_sentinel.probe.witness import Question, Witness
 from hf_sentinel.rules.setup.batch_fails import Remedy
 from hf_sentinel.scan.trials.remedies import remedy_for
 from hf_sentinel.trainers.protocol import Adapter
 
-_SECONDS = 180
 _ENDS_QUOTED = 150
 
 
@@ -41,65 +38,43 @@ class Evaluated(NamedTuple):
 
 
 class Prober:
-    """The worker starts at the first question."""
-
-    def __init__(self, live: LiveModel) -> None:
-        self._live = live
-
-    @cached_property
-    def _worker(self) -> Worker:
-        return self._live.worker(f"{__name__}:{TrialProbe.__name__}")
-
-    @property
-    def is_faithful(self) -> bool:
-        """Whether the worker runs the code that the run does."""
-        return not self._live.capsule.differences
+    def __init__(self, witness: Witness, capsule: Capsule) -> None:
+        self._witness, self._can_run = witness, not capsule.obstacle
+        self.is_faithful = not capsule.differences
+        """Whether the witness runs the very code that the run does."""
 
     def failure(self, batch: Batch, training: bool) -> Failed | None:
         """None unless the batch is shown to fail."""
-        return self._ask("failure", batch, training)
+        return self._ask(_failure, batch, training)
 
     def remedy(self, batch: Batch, training: bool) -> Remedy | None:
-        return self._ask("remedy", batch, training)
+        return self._ask(remedy_for, batch, training)
 
     def evaluated(self, batch: Batch, longest: bool) -> Evaluated | None:
-        return self._ask("evaluated", batch, longest)
+        return self._ask(_evaluated, batch, longest)
 
-    def _ask(self, method: str, *arguments: object) -> Any:
-        return None if self._live.capsule.obstacle else self._worker.call(method, *arguments, timeout=_SECONDS)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if "_worker" in vars(self):
-            self._worker.__exit__()
+    def _ask(self, question: Question, *arguments: object) -> Any:
+        return self._witness.ask(question, *arguments) if self._can_run else None
 
 
-class TrialProbe:
-    def __init__(self, restore: Callable[[Capsule], Replica[Adapter]], capsule: Capsule) -> None:
-        self._replica = restore(capsule)
+def _failure(replica: Replica, batch: Batch, training: bool) -> Failed | None:
+    error = replica.run_hollow(batch, training=training)
+    if not isinstance(error, Exception):
+        return None
+    text = Failure.of(error).whole  # It may print a whole module, and say what is wrong only after that.
+    short = len(text) <= 2 * _ENDS_QUOTED
+    return Failed(text if short else f"{text[:_ENDS_QUOTED]} … {text[-_ENDS_QUOTED:]}", replica.has_guessed)
 
-    def failure(self, batch: Batch, training: bool) -> Failed | None:
-        error = self._replica.run_hollow(batch, training=training)
-        if not isinstance(error, Exception):
-            return None
-        text = Failure.of(error).whole  # It may print a whole module, and say what is wrong only after that.
-        short = len(text) <= 2 * _ENDS_QUOTED
-        return Failed(text if short else f"{text[:_ENDS_QUOTED]} … {text[-_ENDS_QUOTED:]}", self._replica.has_guessed)
 
-    def remedy(self, batch: Batch, training: bool) -> Remedy | None:
-        return remedy_for(self._replica, batch, training)
-
-    def evaluated(self, batch: Batch, longest: bool) -> Evaluated | None:
-        evaluation = self._replica.step.evaluation()
-        assert evaluation
-        self._replica.model.eval()
-        result = self._replica.call_hollow(lambda tensors: evaluation.step(tensors, longest), batch)
-        if isinstance(result, BaseException):
-            return None
-        loss, predictions, labels = result
-        return Evaluated(loss is not None, _blank(predictions), _tuples(portable(labels)))
+def _evaluated(replica: Replica[Adapter], batch: Batch, longest: bool) -> Evaluated | None:
+    evaluation = replica.step.evaluation()
+    assert evaluation
+    replica.model.eval()
+    result = replica.call_hollow(lambda tensors: evaluation.step(tensors, longest), batch)
+    if isinstance(result, BaseException):
+        return None
+    loss, predictions, labels = result
+    return Evaluated(loss is not None, _blank(predictions), _tuples(portable(labels)))
 
 
 def _blank(value: object) -> object:

@@ -1,4 +1,4 @@
-"""Why a batch fails, found by changing one thing at a time until it passes. This runs in the worker."""
+"""Why a batch fails, found by changing one thing at a time until it passes. This runs in the child."""
 
 import inspect
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hf_sentinel.contract import declared, tasks
-from hf_sentinel.contract.baseline import Batch, is_array, squeezed
+from hf_sentinel.contract.baseline import Batch, is_array, squeezed, twice
 from hf_sentinel.data.columns import FEATURE_COLUMNS, SPAN_COLUMNS
 from hf_sentinel.probe.replica import Replica
 from hf_sentinel.rules.setup.batch_fails import Remedy
@@ -33,10 +33,7 @@ def remedy_for(replica: Replica, batch: Batch, training: bool) -> Remedy | None:
                 return Remedy("task-type", wrapper.__name__)
         finally:
             replica.model.__class__ = wrapper
-    twice = {
-        name: np.concatenate([value, value]) if is_array(value, "iufb") else value for name, value in batch.items()
-    }
-    return Remedy("more-rows") if passes(twice) else None
+    return Remedy("more-rows") if passes(twice(batch)) else None
 
 
 def _some_labels(batch: Batch, strangers: list[str], classes: int) -> Changes:

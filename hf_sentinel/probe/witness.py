@@ -1,0 +1,97 @@
+"""Where the hollow model runs before and during training: in a process that has the run's own code.
+
+A fork has it, with every patch. A worker imports the libraries afresh, so it takes over only from a fork that cannot
+run, and only if fused kernels are all that the run has put into them.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from hf_sentinel.messages import InputError, first_line
+from hf_sentinel.probe import throwaway
+from hf_sentinel.probe.capsule import FUSED, Capsule
+from hf_sentinel.probe.monkeypatches import is_patched
+from hf_sentinel.probe.own_device import cuda_as_cpu
+from hf_sentinel.probe.replica import Replica
+from hf_sentinel.probe.throwaway import Unchecked
+from hf_sentinel.probe.worker import JOB_VARIABLES, ProbeDied, ProbeError, Worker
+
+Restore = Callable[[Capsule], Replica]
+Question = Callable[..., Any]
+"""A function of a module, whose first argument is the replica."""
+
+_FORK_SECONDS, _WORKER_SECONDS = 60, 180
+
+
+class Witness:
+    """The process starts at the first question, and ends with the `with` block."""
+
+    def __init__(self, restore: Restore, capsule: Capsule) -> None:
+        self._restore, self._capsule = restore, capsule
+        self._hosts = [self._fork] if is_patched(capsule) or FUSED not in capsule.differences else []
+        self._hosts += [] if is_patched(capsule) else [self._worker]
+        self._call: Callable[..., Any] | None = None
+        self._cleanup, self._obstacle = ExitStack(), capsule.obstacle
+
+    def ask(self, question: Question, *arguments: object) -> Any:
+        """`question(replica, *arguments)`. Raises `Unchecked` if no process with the run's code can answer."""
+        while self._hosts and not self._capsule.obstacle:
+            try:
+                self._call = self._call or self._hosts[0]()
+                return self._call("answer", question, *arguments)
+            except (Unchecked, ProbeDied, ProbeError, InputError) as error:
+                self._obstacle, self._call, self._hosts = first_line(str(error), 160), None, self._hosts[1:]
+                self._cleanup.close()
+        raise Unchecked(self._obstacle)
+
+    def _fork(self) -> Callable[..., Any]:
+        def build() -> Host:
+            _leave_the_job()
+            return Host(self._restore, self._capsule)
+
+        return self._cleanup.enter_context(throwaway.hosting(build, _FORK_SECONDS))
+
+    def _worker(self) -> Callable[..., Any]:
+        worker = self._cleanup.enter_context(Worker(f"{__name__}:{Host.__name__}", self._restore, self._capsule))
+        return partial(worker.call, timeout=_WORKER_SECONDS)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+
+class Host:
+    def __init__(self, restore: Restore, capsule: Capsule) -> None:
+        self._replica = restore(capsule)
+
+    def answer(self, question: Question, *arguments: object) -> object:
+        return question(self._replica, *arguments)
+
+
+_kept_in_the_fork = ExitStack()
+
+
+def _leave_the_job() -> None:
+    """Make a fork into what a worker is from its start: a single process, with no GPU and no compiler."""
+    for name in [name for name in os.environ if name.startswith(JOB_VARIABLES)]:
+        del os.environ[name]
+    if torch.distributed.is_available():
+        # Torch's tables keep the groups alive. Destroying one would wait for threads that the fork lacks.
+        torch.distributed.GroupMember.WORLD = None
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    unset_hf_deepspeed_config()
+    torch.cuda.is_available, torch.cuda.device_count = lambda: False, lambda: 0
+    _kept_in_the_fork.enter_context(cuda_as_cpu())
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.set_stance("force_eager")
