@@ -399,16 +399,15 @@ def test_ctrl_c_at_any_stage_leaves_no_process_behind(tmp_path, stage):
         def interrupt(*_, **__):
             raise KeyboardInterrupt
 
-        where = (
-            "hf_sentinel.scan.checker.Checker.check"
-            if stage == "scanning"
-            else "hf_sentinel.probe.worker._Server.exchange"
-        )
+        where = {
+            "measuring": "hf_sentinel.probe.throwaway._wait",
+            "scanning": "hf_sentinel.scan.checker.Checker.check",
+            "diagnosing": "hf_sentinel.probe.worker._Server.exchange",
+        }[stage]
         rows, checks = with_bad_id(tiny.causal_rows(), 30), stage != "diagnosing"
-        model = tiny.gpt2(n_embd=18) if stage == "measuring" else tiny.gpt2()  # Not in the cache.
         # During a diagnosis it cuts that short, and the user's own exception goes on.
         with mock.patch(where, interrupt), pytest.raises(KeyboardInterrupt if checks else IndexError):
-            tiny.trainer(tmp_path, model, rows, Sentinel(preflight=checks, guard=checks)).train()
+            tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel(preflight=checks, guard=checks)).train()
         assert not psutil.Process().children()
 
     assert in_child(interrupted) == 0

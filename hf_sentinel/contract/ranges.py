@@ -43,13 +43,16 @@ class _Column:
     def __init__(self, replica: Replica, base: Batch, name: str) -> None:
         self._replica, self._base, self._name = replica, base, name
         self._hints: set[int] = set()
-        self._exemptions = set(_USUAL_EXEMPTIONS)
+        self._exemptions, self._early = set(_USUAL_EXEMPTIONS), False
 
     def measure(self, contract: Contract) -> Range | None:
         numbers = list(declared.config_numbers(self._replica.model))
         start = int(self._base[self._name][self._spot(self._base)].max())
         high = low = None
-        if self._fails(_FAR):
+        if not (bounded := self._fails(_FAR)) and contract.own_code:  # It may cut off the end of a row.
+            self._early = True
+            self._early = bounded = self._fails(_FAR)
+        if bounded:
             hints = self._hints or {value for name, value in numbers if "vocab" in name}
             high = first_failing(self._fails, max(start, 0), _FAR, hints)
             if (contract.own_code or self._name not in KNOWN_COLUMNS) and not self._is_fixed(high):
@@ -91,7 +94,7 @@ class _Column:
         shape = batch[self._name].shape
         if len(shape) == 1:
             return (slice(0, 1),)
-        inner = [0 if first else max(size - 2, 0) for size in shape[1:]]
+        inner = [0 if first else min(1, size - 1) if self._early else max(size - 2, 0) for size in shape[1:]]
         return (slice(0, 1), *(inner[:-1] if self._name == "bbox" else inner))
 
     def _with(self, batch: Batch, value: int, first: bool = False) -> Batch:

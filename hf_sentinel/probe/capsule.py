@@ -169,6 +169,8 @@ class _Packer(cloudpickle.Pickler):
             return _member, (self._model, self._members[id(obj)])
         if isinstance(obj, type | types.FunctionType | types.MethodType):
             return self._reduce_code(obj)
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:  # Such as `torch.backends`.
+            return pkgutil.resolve_name, (obj.__name__,)
         if place := self._library_globals.get(id(obj)):
             return pkgutil.resolve_name, (place,)
         if isinstance(obj, _LOCKS):

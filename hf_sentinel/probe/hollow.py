@@ -103,9 +103,7 @@ class HollowMode(TorchDispatchMode):
         if time.monotonic() > self._deadline:
             raise Undecided("out of time")
         tensors = list(_tensors((*args, *kwargs.values())))
-        if not all(
-            tensor.is_cpu for tensor in tensors
-        ):  # A patch may hold one on the GPU, out of a fork's reach.
+        if not all(tensor.is_cpu for tensor in tensors):  # A patch may hold one on the GPU, out of a fork's reach.
             options = {name: _map(value, torch.Tensor, _on_the_host) for name, value in kwargs.items()}
             return self.__torch_dispatch__(op, types, _map(args, torch.Tensor, _on_the_host), options)
         packet = op.overloadpacket

@@ -1,9 +1,7 @@
 """transformers' `Trainer`, and any subclass that has no file of its own."""
 
 import inspect
-import itertools
 import math
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -123,13 +121,11 @@ class StockTrainer:
     def goes_on_after(self, read: Callable[[], Batch]) -> bool:
         if not self._is_own("get_batch_samples"):
             return False
-        reads = (call() for call in [read]), iter(sys.exit, None)  # Asking for a second batch ends the call.
         try:
-            unpatched(self.trainer.get_batch_samples)(itertools.chain(*reads), 1, torch.device("cpu"))
-        except SystemExit as error:
-            return error.code is None
-        except Exception:
-            return False
+            batches = (read() for _ in range(1))
+            unpatched(self.trainer.get_batch_samples)(batches, 1, torch.device("cpu"))
+        except Exception as error:
+            return isinstance(error, StopIteration)  # It has asked for the next batch.
         return True
 
     def evaluation(self) -> Evaluation | None:
