@@ -76,6 +76,17 @@ def test_the_guard_stops_on_a_bad_id(tmp_path, stack, published):
     assert not any(stack.run(train))
 
 
+def test_measured_limits_stop_the_run_before_step_one(tmp_path, stack, published):
+    def train():
+        trainer = stack.trainer(tmp_path, hf.LlamaForCausalLM, published, rows_with(tiny.VOCAB), Sentinel())
+        with pytest.raises(SentinelError) as caught:
+            trainer.train()
+        [error] = caught.value.report.errors
+        assert (error.rows, trainer.state.global_step) == ([BAD], 0) and "measured" in error.limit, error
+
+    assert not any(stack.run(train))
+
+
 def test_a_crash_is_replayed_to_its_row(tmp_path, stack, published):
     def train():
         stack.trainer(tmp_path, hf.LlamaForCausalLM, published, rows_with(tiny.VOCAB), Sentinel(**OFF)).train()

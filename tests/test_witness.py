@@ -158,6 +158,13 @@ def test_the_guard_heeds_a_patch_made_in_mid_run(tmp_path, monkeypatch, place):
     assert trainer.train().global_step == 4
 
 
+def test_an_evaluation_heeds_a_patch_made_after_training(tmp_path, monkeypatch):
+    trainer = in_order(tmp_path, tiny.bert(), tiny.class_rows(4), Sentinel())
+    trainer.train()
+    forward_on_the_class(monkeypatch)
+    assert "eval_loss" in trainer.evaluate(Dataset.from_list(long_rows()))
+
+
 def test_a_loss_set_on_the_instance_is_own_code(tmp_path):
     model = tiny.llama()
     model.loss_function = lambda logits, labels, **more: loss_utils.ForCausalLMLoss(logits, labels.clamp(0), **more)

@@ -31,18 +31,18 @@ class LiveModel:
 
     @cached_property
     def capsule(self) -> Capsule:
-        self._packed_as = self.state()
+        self._packed_as = self._state()
         return self.step.pack()
 
     def was_resized(self) -> bool:
         """Or patched, since it was packed. If so it is packed again when next needed."""
-        changed = self._packed_as is not None and self._packed_as != self.state()
+        changed = self._packed_as is not None and self._packed_as != self._state()
         if changed:
             self._packed_as = None
             del self.capsule
         return changed
 
-    def state(self) -> list[object]:
+    def _state(self) -> list[object]:
         """The patches, and the sizes that its tables declare, since sharding changes the shapes of the weights."""
         sizes = ((getattr(m, "num_embeddings", 0), getattr(m, "out_features", 0)) for m in self.model.modules())
         return [*filter(any, sizes), *foreign_code(self.model, self.step.patches())]

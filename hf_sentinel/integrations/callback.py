@@ -13,6 +13,7 @@ from torch import Size, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_sentinel import api, settings
+from hf_sentinel.contract.declared import own_code
 from hf_sentinel.integrations.supervision import supervised
 from hf_sentinel.messages import InputError, log, survived
 from hf_sentinel.monitor.attempt import Attempt
@@ -155,6 +156,7 @@ class Sentinel(TrainerCallback):
 
     def _watch(self, run: TrainerRun, adapter: StockTrainer, trains: bool, call: Callable[[], T]) -> T:
         admission, known = run.attempt.admission, self._measured
+        known = None if known and own_code(adapter) else known  # It has been patched since.
         if not trains and known and known.model() is adapter.model and known.shapes == _shapes(adapter.model):
             admission.use(known.guard)
         try:
