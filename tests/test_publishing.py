@@ -98,13 +98,13 @@ def test_a_finished_run_leaves_no_mark_and_its_spike_can_still_be_proven(tmp_pat
     trainer_of(out, spiking_rows(), counting.sentinel()).train()
     assert holding(files_in(out), *MARKS) == []
     assert holding(files_in(cache), TOKENS) == [f"spike-{counting.step_of(BAD)}.bin"]
-    assert len(said(str(cache))) == 1
+    assert len(said(str(cache))) == 1 and holding(files_in(cache), EMAIL, CORPUS, KEY) == []
     assert {path.stat().st_mode & 0o777 for path in (cache, *cache.iterdir())} == {0o700}
     assert {"meta.json", "steps.bin", "history.bin", "spikes.bin"} <= {path.name for path in files_in(out)}
 
     moved = out.rename(tmp_path / "renamed")
     (finding,) = diagnose(moved).findings
-    assert finding.rows == [BAD] and finding.examples[0].excerpt
+    assert finding.rows == [BAD] and "w71 w43" in finding.examples[0].excerpt
     assert "w88" in cli("show", moved).stdout and "w88" in cli("show", moved, "--format", "html").stdout
     assert holding(files_in(moved), *MARKS) == []
     assert json.loads((moved / NAME / "report.json").read_text())["findings"][0]["rows"] == [BAD]
@@ -140,7 +140,7 @@ def test_a_file_that_is_not_known_counts_as_content(tmp_path, cache):
     (tmp_path / "notes.txt").write_text("the user's own")
     finish(tmp_path)
     assert holding(files_in(tmp_path), *MARKS) == [] and (tmp_path / "notes.txt").exists()
-    assert holding(files_in(cache), CORPUS)[-2:] == ["new.bin", "report.json"]
+    assert holding(files_in(cache), CORPUS) == ["new.bin", "report.json"]
 
 
 def test_the_excerpts_of_warnings_are_only_in_the_cache(tmp_path, cache):

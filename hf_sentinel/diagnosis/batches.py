@@ -10,9 +10,11 @@ import transformers
 
 from hf_sentinel.data.ragged import as_numpy
 from hf_sentinel.diagnosis.trial import Collation, Edit, Row, Trial
+from hf_sentinel.messages import listed
 from hf_sentinel.probe.hollow import Undecided
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.recording.codec import Encoder, Opaque, decode, lightened
+from hf_sentinel.recording.columns import left_out_of, with_stand_ins
 from hf_sentinel.recording.record import Record
 
 Collator = Callable[[list[object]], Batch]
@@ -21,6 +23,7 @@ Collator = Callable[[list[object]], Batch]
 class Batches:
     def __init__(self, record: Record, collators: Mapping[str, Collator]) -> None:
         self._record, self._collators = record, collators
+        self.left_out = left_out_of(record.batches.values())
         self._rows = lru_cache(8)(lambda number: decode(record.batches[number].rows or b"\x90", tensors=True))
 
     def row(self, row: Row) -> object:
@@ -61,7 +64,21 @@ class Batches:
         if collator is None or not rows:
             raise Undecided("the rows or the collator are not in the record")
         transformers.set_seed(seed)
-        return collator(rows)
+        try:
+            return collator(with_stand_ins(rows, self.left_out[split]))
+        except Exception as error:
+            # Native code refuses a stand-in in its own words.
+            if self.left_out[split] and not self._raised_in_the_run(error):
+                raise Undecided(f"the collator may need {self._missing(split)}") from error
+            raise
+
+    def _raised_in_the_run(self, error: Exception) -> bool:
+        failure = self._record.ending and self._record.ending.failure
+        collating = any(batch.failed == "collator" for batch in self._record.batches.values())
+        return bool(collating and failure and failure.type == type(error).__name__ and "LeftOut" not in str(error))
+
+    def _missing(self, split: str) -> str:
+        return f"a column that was not recorded: {listed(self.left_out[split])}"
 
     def _sliced(self, number: int, rows: tuple[Row, ...]) -> Batch:
         """Rows of one batch share their padding, so they can stand in for each other."""

@@ -88,6 +88,10 @@ def collator(case: Reproduction) -> Proof | None:
     collation: Collation = case.replay.call("collation", case.batch.number)
     if collation in ("same", "unknown"):
         return None
+    if collation == "other" and case.batch.left_out and not case.is_same(case.run(case.rows)):
+        evidence = "collated again the rows make another batch, which passes, but not all of their columns are recorded"
+        cause = f"either the collator's own state, or the rows' values in {listed(case.batch.left_out)}"
+        return Proof(verdict="inconclusive", evidence=[evidence], cause=cause)
     faults = faults_in(case.batch, case.replay.contract(case.batch.number))
     made = next((fault for fault in faults if fault.made), None)
     if faults and not made and all(fault.held for fault in faults):

@@ -16,6 +16,7 @@ from hf_sentinel.probe.own_device import cuda_as_cpu
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.recording.anchors import size_of, weights_of
 from hf_sentinel.recording.codec import Encoder, decode
+from hf_sentinel.recording.columns import with_stand_ins
 from hf_sentinel.recording.record import Record
 from hf_sentinel.trainers import restore
 
@@ -53,6 +54,7 @@ def write(
         "rows": rows,
         "batch": batches.build(trial) if trial.sliced or (trial.rows is None and recorded.collated) else None,
         "update": [batches.row(row) for row in update],
+        "left out": batches.left_out[recorded.split],
         "rates": window.rates if window else [],
     }
     (folder / "case.msgpack").write_bytes(Encoder().encode(case))
@@ -80,7 +82,9 @@ class Case:
             self._replica = restore(capsule, random_like)
         self.model, self.rows = self._replica.model, self._case["rows"]
         collators = self._replica.collators
-        self.collator = collators.get(self._case["split"]) or next(iter(collators.values()), default_collate)
+        self.collator = collator = collators.get(self._case["split"]) or next(iter(collators.values()), default_collate)
+        if left_out := self._case.get("left out"):
+            self.collator = lambda rows: collator(with_stand_ins(rows, left_out))
         if (folder / "weights.pt").exists() and not self._hollow:
             tensors, optimizer = torch.load(folder / "weights.pt", map_location="cpu", weights_only=True)
             for name, tensor in weights_of(self.model).items():

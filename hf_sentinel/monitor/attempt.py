@@ -117,6 +117,7 @@ class Attempt:
 
         `keeps_model` is true for one rank of each machine.
         """
+        self.kit.note_collator(tap.split, getattr(tap.loader, "collate_fn", None))
         self._begin(tap, keeps_model, planned_batches)
         tap.noting = self._noting(tap.split)
 

@@ -27,7 +27,7 @@ from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.report import Diagnosis, Example, Finding, Report, SentinelError
 from hf_sentinel.report.quotes import unquoted_exception
 from hf_sentinel.report.text import headline, shell_word
-from hf_sentinel.scan.examples import Describer
+from hf_sentinel.scan.examples import Describer, holds_text
 from hf_sentinel.scan.rereading import FIND_BY_CONTENT
 from hf_sentinel.scan.source_rows import lead_back
 
@@ -231,12 +231,8 @@ class Endings:
                 continue  # It has been quoted from the user's own dataset.
             for example in finding.examples:
                 if example.row is not None and (row := whole_row(self.datasets.get(finding.split or ""), example.row)):
-                    fuller = describer.fill(
-                        Example(row=example.row),
-                        {k: v for k, v in row.items() if not isinstance(v, list)},
-                        None,
-                        finding.column,
-                    )
-                    example.ids = fuller.ids
+                    example.ids = describer.ids(row)
                     if not example.mark:
-                        example.excerpt = fuller.excerpt or example.excerpt
+                        texts = {name: value for name, value in row.items() if holds_text(str(name))}
+                        quoted = describer.fill(Example(row=example.row), texts, None, finding.column).excerpt
+                        example.excerpt = quoted or example.excerpt

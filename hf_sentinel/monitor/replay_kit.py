@@ -1,19 +1,26 @@
 """What an attempt keeps on disk so that a crash can be replayed: the capsule, sound rows and the first weights."""
 
 import pickle
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 
 from hf_sentinel.contract.live import LiveModel
+from hf_sentinel.data.columns import KNOWN_COLUMNS, LABEL_COLUMNS, PREFERENCE_COLUMNS
 from hf_sentinel.data.vocabulary import serialised
 from hf_sentinel.diagnosis.other_rows import pointers_to
 from hf_sentinel.messages import log, survived
 from hf_sentinel.monitor.config import Config
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording import anchors, formats, trust
+from hf_sentinel.recording.codec import Column
+from hf_sentinel.recording.columns import ReadColumns
 from hf_sentinel.recording.formats import Batch
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.recording.rows import RowEncoder
 from hf_sentinel.scan.feed import Feed
+from hf_sentinel.scan.loading import Collator
 from hf_sentinel.trainers.protocol import Adapter
 
 _SPARE_BATCHES = 8
@@ -33,10 +40,20 @@ class ReplayKit:
         """`row_bytes` is the most that the rows of one batch may take in the record."""
         self._config, self._adapter, self._model, self._recorder = config, adapter, model, recorder
         self._ranks, self._datasets, self._row_bytes, self._keeps_weights = ranks, datasets, row_bytes, True
+        usual = {*KNOWN_COLUMNS, *LABEL_COLUMNS, *PREFERENCE_COLUMNS, config.id_column or ""}
+        with suppress(TypeError, ValueError):  # A `forward` that is not Python's may have no signature.
+            usual.update(model.arguments)
+        self._usual = frozenset[Column](usual)
+        self._columns: dict[str, ReadColumns] = defaultdict(lambda: ReadColumns(usual))
+        recorder.trim = partial(_trim, self._columns)
+
+    def note_collator(self, split: str, collator: Collator | None) -> None:
+        """Call on every rank before a split's first batch is recorded."""
+        self._columns[split].open_collator = lambda: collator
 
     def row_encoder(self, split: str) -> RowEncoder:
         """For one pass over a split. Every rank asks, after `Attempt.begin` has done the rest of its work."""
-        return RowEncoder(self._row_bytes)
+        return RowEncoder(self._row_bytes, self._usual)
 
     def pack_before_sharding(self) -> None:
         """A sharded model cannot be packed. Any other waits for the first fetch, since a callback may resize it."""
@@ -61,8 +78,14 @@ class ReplayKit:
             for name, feed in feeds.items()
             for sample in feed.look.first.samples[:_SPARE_BATCHES]
         ]
+        for name in feeds.keys() - self._columns.keys():
+            self._columns[name].open_collator = feeds[name].collator
         recorder.spares([Batch(-1 - at, 0, name, 0, ids, rows, None) for at, (name, ids, rows) in enumerate(spares)])
         if pointers := pointers_to(self._datasets):
             recorder.write(formats.DATASETS, pointers)
         if self._keeps_weights and recorder.working:
             anchors.save_initial(self._model.model, recorder.path)
+
+
+def _trim(columns: Mapping[str, ReadColumns], batch: Batch) -> None:
+    columns[batch.split].trim(batch)

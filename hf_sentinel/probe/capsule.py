@@ -28,7 +28,9 @@ from hf_sentinel.messages import one_line
 from hf_sentinel.probe import kernels
 from hf_sentinel.probe.destination import WEIGHTLESS, Destination
 from hf_sentinel.probe.quantized import Dequantized, compute_dtype, is_quantized_linear
+from hf_sentinel.probe.redaction import Redaction
 from hf_sentinel.probe.wrappers import is_compiled, unwrapped, unwrapped_function
+from hf_sentinel.report import secrets
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -91,14 +93,27 @@ class Capsule:
                 return f"the {part} cannot be pickled ({self.problems[part]})"
         return None
 
-    def add(self, name: str, value: object, shared: Mapping[str, object], limit: int = _LARGEST_PART) -> None:
-        buffer = _CappedBuffer(limit)
-        packer = _Packer(buffer, shared, self.device)
-        try:
-            packer.dump(value)
-        except Exception as error:
-            self.problems[name] = one_line(error)
-            return
+    def add(
+        self,
+        name: str,
+        value: object,
+        shared: Mapping[str, object],
+        limit: int = _LARGEST_PART,
+        left_out: Mapping[int, str] | None = None,
+    ) -> None:
+        """Secrets are never packed, and neither are the objects whose ids `left_out` gives with their names."""
+        value = secrets.REDACTED if secrets.note({name: value}) else value
+        for holder in (trainer := shared.get("trainer"), getattr(trainer, "args", None)):
+            secrets.note(getattr(holder, "__dict__", {}))
+        known = None
+        while known != len(secrets.known):  # A secret may have been packed before its name gave it away.
+            known, buffer = len(secrets.known), _CappedBuffer(limit)
+            packer = _Packer(buffer, shared, self.device, left_out or {})
+            try:
+                packer.dump(value)
+            except Exception as error:
+                self.problems[name] = secrets.removed(one_line(error))
+                return
         self.parts[name] = buffer.getvalue()
         self.differs(*sorted(packer.differences))
         if packer.left_weights_out and name != "model":
@@ -142,8 +157,11 @@ class _CappedBuffer(io.BytesIO):
 
 
 class _Packer(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, shared: Mapping[str, object], device: str) -> None:
+    def __init__(
+        self, file: io.BytesIO, shared: Mapping[str, object], device: str, left_out: Mapping[int, str]
+    ) -> None:
         super().__init__(file)
+        self._redaction = Redaction(left_out)
         self.differences: set[str] = set()
         self.left_weights_out = False
         self._model, self._device = shared.get("model"), device
@@ -161,6 +179,9 @@ class _Packer(cloudpickle.Pickler):
         model = unwrapped(self._model)
         members = [*model.named_modules(), *model.named_parameters()]
         return {id(member): path.replace("_orig_mod.", "").removesuffix("._orig_mod") for path, member in members}
+
+    def persistent_id(self, obj: object) -> object:
+        return self._redaction.replacement(obj)
 
     def reducer_override(self, obj: object) -> _Reduction:
         if name := self._shared.get(id(obj)):
@@ -254,6 +275,9 @@ class _Unpacker(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, shared: Mapping[str, object], to: Destination) -> None:
         super().__init__(file)
         self._shared, self._to = shared, to
+
+    def persistent_load(self, replacement: object) -> object:
+        return replacement
 
     def find_class(self, module: str, name: str) -> object:
         found = super().find_class(_MOVED.get(module, module), name)

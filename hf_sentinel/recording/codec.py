@@ -1,7 +1,9 @@
 """Rows and batches as MessagePack, so that reading a record never runs code."""
 
+import struct
 import sys
 from collections import UserDict
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -11,7 +13,13 @@ from msgspec.msgpack import Ext
 
 from hf_sentinel.data.ragged import as_numpy, entries_of
 
+Column = str | int
+"""A name, or a place in a row that is a tuple."""
+
 _ARRAY, _IMAGE, _OPAQUE = 1, 2, 3
+_WITH_COLUMNS = b"\xc1"
+"""No MessagePack begins with this byte. Rows have this form only in memory."""
+_LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 _HEAVY_VALUES = 4096
 _MOST_ZEROS = 1 << 30
@@ -119,6 +127,21 @@ def lightened(value: Any) -> Any:
     return _Outline(value) if heavy else value
 
 
+def with_columns(names: Iterable[object], rows: bytes) -> bytes:
+    """Encoded rows, led by the names of their columns. No names means that they are not known."""
+    header = _encode(list(names))
+    return b"".join((_WITH_COLUMNS, _LENGTH.pack(len(header)), header, rows))
+
+
+def columns_and_rows(content: bytes) -> tuple[list[Column], bytes] | None:
+    """None for rows that `with_columns` has not marked."""
+    if not content.startswith(_WITH_COLUMNS):
+        return None
+    start = len(_WITH_COLUMNS) + _LENGTH.size
+    end = start + _LENGTH.unpack_from(content, len(_WITH_COLUMNS))[0]
+    return msgspec.msgpack.decode(content[start:end]), content[end:]
+
+
 def decode(content: bytes, *, tensors: bool = False) -> Any:
     """Tensors come back as numpy arrays unless `tensors` is set, so that reading need not import torch."""
 
@@ -141,4 +164,5 @@ def decode(content: bytes, *, tensors: bool = False) -> Any:
             return Image.frombytes(mode, tuple(size), raw)
         return Opaque("image" if code == _IMAGE else bytes(data).decode(errors="replace"))
 
-    return msgspec.msgpack.decode(content, ext_hook=decode_other)
+    marked = columns_and_rows(content)
+    return msgspec.msgpack.decode(marked[1] if marked else content, ext_hook=decode_other)

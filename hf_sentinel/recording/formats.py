@@ -111,6 +111,8 @@ class Batch(Struct, array_like=True, tag=0):
     weightless: bool = False
     file: str | None = None
     """The one that the dataset could not decode. Empty if it has no name."""
+    left_out: dict[str | int, str] | None = None
+    """The columns that the collator got and `rows` lacks, since nothing read them, with the types of their values."""
 
 
 class Window(Struct, array_like=True, tag=1):

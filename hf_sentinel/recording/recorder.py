@@ -20,6 +20,7 @@ from hf_sentinel.failure import Failure
 from hf_sentinel.files import write_atomically
 from hf_sentinel.messages import warn_of_fault
 from hf_sentinel.recording import formats, places, status, trust
+from hf_sentinel.recording.codec import columns_and_rows
 from hf_sentinel.recording.formats import Batch, Command, Ending, Meta, Phase, Window, summary
 from hf_sentinel.recording.ring import RingWriter, create, write_at
 from hf_sentinel.recording.site import Site
@@ -53,6 +54,11 @@ def _harmless(method: F) -> F:
     return cast(F, guarded)
 
 
+def _without_marked_rows(batch: Batch) -> None:
+    if batch.rows and columns_and_rows(batch.rows):
+        batch.rows = None
+
+
 class Recorder:
     def __init__(self, site: Site, attempt: str, rank: int, capacity: int) -> None:
         self.site, self.folder, self.attempt, self.capacity = site, site.folder, site.folder.path / attempt, capacity
@@ -60,6 +66,8 @@ class Recorder:
         """Where the files are written, which `open` may find to be outside the attempt's folder."""
         self.began = time.time()
         self.report_path = self.folder.path / formats.REPORT
+        self.trim: Callable[[Batch], None] = _without_marked_rows
+        """Takes what nothing reads out of a batch's rows."""
         self.working = True
         self.step, self.batch_number, self.split = 1, 0, "train"
         self.phase: Phase = "start"
@@ -143,6 +151,7 @@ class Recorder:
 
     @_harmless
     def batch(self, batch: Batch) -> None:
+        self.trim(batch)
         self._ring.write(_encode([batch]))
 
     @_harmless
@@ -155,6 +164,8 @@ class Recorder:
         if self._ring.written >= self._catch_up_at or len(self._recent_steps) >= _STEPS_AT_ONCE:
             self._catch_up()
         moved, self._rng = [None if part == old else part for part, old in zip(rng, self._rng)], rng
+        for batch in batches:
+            self.trim(batch)
         numbers, ids, digest = summary(batches)
         for batch in batches[:-1]:
             self._ring.write(_encode([batch]))
@@ -194,6 +205,7 @@ class Recorder:
         writer = RingWriter(self.path / formats.SPARES, self.capacity // 4)
         try:
             for batch in batches:
+                self.trim(batch)
                 writer.write(_encode([batch]))
         finally:
             writer.close()

@@ -15,6 +15,7 @@ _PERHAPS = re.compile(r"(^|_)(token|key|pass|pat)$")
 _OF_A_TOKENIZER = re.compile(r"(^|_)(eos|bos|pad|unk|sep|cls|mask|per)_token$")
 _ORDINARY = re.compile(r"[a-z_.]+\d?|[<\[].*[>\]]|.*\s.*|.{0,7}", re.DOTALL)
 """A column's name, a special token, or a phrase: what a setting such as `text_key` or `image_token` holds."""
+_A_WORD = re.compile(r"[a-z_.]{1,15}")
 _BY_ITS_FORM = re.compile(
     r"(?<![\w-])(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|xox[a-z]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16})"
     r"|(?<=://)[^/@\s]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}"
@@ -52,8 +53,10 @@ def note(settings: Mapping[object, object]) -> list[object]:
 
 
 def _is_distinct(value: str) -> bool:
-    """A path to a key is no secret, and may be part of other paths."""
-    return len(value) >= _SHORTEST_KNOWN and value not in REDACTED and not os.path.exists(value)
+    """A word may also be the name of an attribute, and the path of a key may be part of other paths."""
+    return len(value) >= _SHORTEST_KNOWN and not (
+        _A_WORD.fullmatch(value) or value in REDACTED or os.path.exists(value)
+    )
 
 
 def note_the_environment() -> None:

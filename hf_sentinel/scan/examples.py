@@ -1,16 +1,22 @@
 """What makes a row findable in its source: an excerpt to search for, and its id or path columns."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 from hf_sentinel.data.base import Record
-from hf_sentinel.data.columns import holds_tokens
+from hf_sentinel.data.columns import FEATURE_COLUMNS, holds_tokens
 from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.report import Example
 
 _ID_NAMES = ("id", "idx", "index", "uid", "guid", "key", "path", "file", "filename", "file_name", "url")
 _TOKENS_AROUND = 10
 _CHARACTERS = 160
+_MOST_DECODED, _COMPARED = 2048, 40
+_OF_TEXT = re.compile(
+    r"text|sentence|prompt|completion|response|question|answer|instruction|messages|conversation|chosen|rejected"
+    r"|transcript|caption|^(content|input|output|article|document|summary|dialogue|premise|hypothesis|query)$"
+)
 
 
 class Describer:
@@ -19,18 +25,18 @@ class Describer:
 
     def fill(self, example: Example, record: object, column: str | None, stored: str | None) -> Example:
         if isinstance(record, Mapping):
-            example.ids = self._ids(record)
+            example.ids = self.ids(record)
             if not example.excerpt:
                 example.excerpt, example.mark = self._excerpt(record, column or "", stored, example.position)
         return example
 
     def quote(self, example: Example, record: Record, column: str | None) -> None:
         """From the row as the user gave it. An excerpt that marks the fault stays."""
-        example.ids = self._ids(record)
+        example.ids = self.ids(record)
         if not example.mark and (text := self._excerpt({"": record[column]} if column else record, "", None, None)[0]):
             example.excerpt = text
 
-    def _ids(self, record: Record) -> dict[str, str]:
+    def ids(self, record: Record) -> dict[str, str]:
         flat = {name: value.get("path") if isinstance(value, dict) else value for name, value in record.items()}
         chosen = [self._id_column] if self._id_column in flat else [name for name in flat if _is_id(str(name))]
         values = {str(name): plain(flat[name]) for name in chosen if name}
@@ -43,11 +49,10 @@ class Describer:
         tokens = holds_tokens(column) or (column == "labels" and self._labels_are_tokens)
         if tokens and self._vocabulary and position is not None and _is_flat(values) and position < len(values):
             return self._around(self._vocabulary, values, position)
-        others = [value for name, value in record.items() if not _is_id(str(name)) and name != stored]
-        texts = [text for value in others for text in _texts(value)]
         ids = next(
             (plain(value) for name, value in record.items() if holds_tokens(str(name))), values if tokens else None
         )
+        texts = self._trained_texts(record, stored, ids)
         if texts:
             text = max(texts, key=len)
         elif self._vocabulary and _is_flat(ids):
@@ -56,6 +61,19 @@ class Describer:
             shown = ids if _is_flat(ids) and ids else values
             text = "" if shown is None else str(shown[: 2 * _TOKENS_AROUND] if _is_flat(shown) else shown)
         return _safe(text[:_CHARACTERS]) + ("…" if len(text) > _CHARACTERS else ""), None
+
+    def _trained_texts(self, record: Record, stored: str | None, ids: object) -> list[str]:
+        """A row may have other text too, such as an address. That is quoted only if nothing else can be the input."""
+        others = {
+            str(name): _texts(value) for name, value in record.items() if not _is_id(str(name)) and name != stored
+        }
+        if usual := [text for name, texts in others.items() if holds_text(name) for text in texts]:
+            return usual
+        texts = [text for texts in others.values() for text in texts]
+        if ids is None and not any(name in record for name in FEATURE_COLUMNS):
+            return texts
+        decoded = self._vocabulary.text(ids[:_MOST_DECODED]) if texts and self._vocabulary and _is_flat(ids) else ""
+        return [text for text in texts if (start := _letters(text[:_COMPARED])) and start in _letters(decoded)]
 
     def _around(self, vocabulary: Vocabulary, ids: list[int], position: int) -> tuple[str, tuple[int, int]]:
         start, end = max(position - _TOKENS_AROUND, 0), position + _TOKENS_AROUND
@@ -71,6 +89,15 @@ class Describer:
 
 def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") and getattr(value, "ndim", 0) < 2 else value
+
+
+def holds_text(column: str) -> bool:
+    """Whether its name says that this is text to train on."""
+    return bool(_OF_TEXT.search(column.lower()))
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.lower()))
 
 
 def _texts(value: object) -> list[str]:

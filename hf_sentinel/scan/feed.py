@@ -14,6 +14,7 @@ from hf_sentinel.data.objects import RowsSplit, Unreadable, plain_row, stored_sp
 from hf_sentinel.data.origin import Source
 from hf_sentinel.probe import throwaway
 from hf_sentinel.probe.throwaway import Unchecked
+from hf_sentinel.report import secrets
 from hf_sentinel.scan.first_look import FirstBatches, Outline, first_batches, outline_of
 from hf_sentinel.scan.loading import Collator, Loading, Row, forgiving_text, only_row
 
@@ -95,20 +96,27 @@ class Feed:
     def packed_collator(self, shared: Mapping[str, object]) -> "Capsule":
         """Pickling calls the collator's own code, and may take in a whole dataset, so it is not done here either."""
         from hf_sentinel.probe.capsule import Capsule
+        from hf_sentinel.probe.held_data import merely_held
 
         name, started = f"collator.{self.name}", time.monotonic()
 
-        def pack() -> Capsule:
-            capsule = Capsule()
-            capsule.add(name, self._loading.collator, shared, _LARGEST_COLLATOR)
-            return capsule
+        def pack() -> tuple[Capsule, set[str]]:
+            capsule, collator = Capsule(), self.collator()
+            capsule.add(name, collator, shared, _LARGEST_COLLATOR, merely_held(collator, shared.values()))
+            return capsule, secrets.known
 
         try:
-            return throwaway.once(pack, _GRACE_SECONDS + self.seconds / 4)
+            capsule, found = throwaway.once(pack, _GRACE_SECONDS + self.seconds / 4)
+            secrets.known.update(found)  # An exception of the collator's may quote them.
+            return capsule
         except Unchecked as error:
             return Capsule(problems={name: str(error)})
         finally:
             self._spent += time.monotonic() - started
+
+    def collator(self) -> Collator | None:
+        """Only a throwaway process may ask."""
+        return self._loading.collator
 
     @cached_property
     def _loading(self) -> Loading:

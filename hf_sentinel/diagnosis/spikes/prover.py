@@ -74,7 +74,8 @@ class SpikeProver:
             return "its rows were not recorded, so the step cannot be taken apart"
         if len(self._controls) < _CONTROL_GROUPS:
             return "too few other rows were recorded to serve as controls"
-        if self._replay.call("collation", self._pieces[0].row[0]) == "unknown":
+        first = self._record.batches[self._pieces[0].row[0]]
+        if self._replay.call("collation", first.number) in ("unknown", "other" if first.left_out else None):
             return "its rows cannot be collated again from the record, so the step cannot be taken apart"
         return None
 

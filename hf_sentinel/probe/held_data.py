@@ -1,0 +1,130 @@
+"""Finding the data that a collator only holds, such as the corpus of the dataset whose method it is."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Collection, Iterator, Mapping, Sized
+from contextlib import suppress
+
+from torch import nn
+
+_MOST_PARTS, _LONGEST_SETTING = 16, 200
+"""A longer container is data, and no list of collators or transforms. So is a longer string."""
+_NOT_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__str__", "__getstate__", "__del__"}
+_OF_A_DATASET = {"__getitem__", "__getitems__", "__len__", "__iter__"}
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+
+
+def merely_held(collator: object, shared: Collection[object]) -> dict[int, str]:
+    """The attributes, by their values' ids, that hold data and that no code in the collator's call names."""
+    reach = _Reach({id(one) for one in shared})
+    reach.visit(collator)
+    while any([reach.follow_names(holder) for holder in list(reach.holders.values())]):  # noqa: C419
+        pass
+    return {
+        id(value): name
+        for holder in reach.holders.values()
+        if callable(holder) or id(holder) in reach.called or not _is_installed(type(holder))
+        for name, value in _attributes(holder).items()
+        if id(value) not in reach.seen and _holds_data(value, set(reach.seen))
+    }
+
+
+class _Reach:
+    """The names that a call may use, and the objects that it may use them on."""
+
+    def __init__(self, shared: set[int]) -> None:
+        self.names = {"__call__"}
+        self.seen: dict[int, object] = dict.fromkeys(shared)
+        self.holders: dict[int, object] = {}
+        self.called: set[int] = set()
+        """The ids of the objects whose bound methods are held."""
+
+    def visit(self, value: object) -> bool:
+        """Whether it is new."""
+        if id(value) in self.seen:
+            return False
+        self.seen[id(value)] = value
+        for part in self._parts(value):
+            self.visit(part)
+        return True
+
+    def _parts(self, value: object) -> list[object]:
+        if isinstance(value, types.MethodType):
+            self.called.add(id(value.__self__))
+            return [value.__func__, value.__self__]
+        if isinstance(value, functools.partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        if isinstance(value, property | functools.cached_property | staticmethod | classmethod):
+            return [getattr(value, name, None) for name in ("fget", "func", "__func__")]
+        if isinstance(value, types.FunctionType):
+            self.names |= (names := set(_names_in(value.__code__)))
+            used = [] if _is_installed(value) else [value.__globals__.get(name) for name in names]
+            return [*used, *closure_of(value).values(), *(value.__defaults__ or ())]
+        if isinstance(value, _CONTAINERS):
+            return list(_items(value)) if len(value) <= _MOST_PARTS else []
+        if _attributes(value):
+            self.holders[id(value)] = value
+        return []
+
+    def follow_names(self, holder: object) -> bool:
+        """Whether this has led to anything new. Operators need no name, so all of them count as used."""
+        unused = _NOT_IN_A_CALL | (_OF_A_DATASET if callable(holder) or id(holder) in self.called else set())
+        members = [member for kind in type(holder).__mro__ for member in vars(kind).items()]
+        operators = [code for name, code in members if name.startswith("__") and name not in unused]
+        named = [value for name, value in (*members, *_attributes(holder).items()) if name in self.names]
+        return any([self.visit(value) for value in (*filter(inspect.isfunction, operators), *named)])  # noqa: C419
+
+
+def closure_of(function: types.FunctionType) -> dict[str, object]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """A string may be a name for `getattr`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _is_installed(code: type | types.FunctionType) -> bool:
+    """Such code may be used in ways that the collator's own code does not show."""
+    package = (code.__module__ or "").partition(".")[0]
+    return package in sys.stdlib_module_names or "-packages" in (
+        getattr(sys.modules.get(package), "__file__", "") or ""
+    )
+
+
+def _is_kept_whole(value: object) -> bool:
+    """Models, tokenizers, processors and configs hold no corpus."""
+    return isinstance(value, type | types.ModuleType | nn.Module) or hasattr(type(value), "save_pretrained")
+
+
+def _attributes(value: object) -> Mapping[str, object]:
+    has_some = type(value).__dictoffset__ and not (_is_kept_whole(value) or inspect.isroutine(value))
+    return vars(value) if has_some else {}
+
+
+def _items(container: Collection[object]) -> Collection[object]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _holds_data(value: object, seen: set[int]) -> bool:
+    if id(value) in seen or _is_kept_whole(value):
+        return False
+    seen.add(id(value))
+    if isinstance(value, str | bytes):
+        return len(value) > _LONGEST_SETTING
+    if isinstance(value, _CONTAINERS):
+        return bool(value)
+    return (isinstance(value, Sized) and getattr(value, "ndim", 1) != 0) or any(
+        _holds_data(part, seen) for part in _attributes(value).values()
+    )

@@ -1,0 +1,56 @@
+"""Keeping secrets, and data that is only held, out of a pickle."""
+
+import types
+from collections.abc import Mapping
+
+from hf_sentinel.probe.held_data import closure_of
+from hf_sentinel.probe.left_out import LeftOut
+from hf_sentinel.report import secrets
+
+_LONGEST_SEARCHED = 1 << 16
+"""A longer string is a tokenizer or a template."""
+
+
+class Redaction:
+    """A pickler asks `persistent_id` about every object, even a string, and stores the answer in its place."""
+
+    def __init__(self, left_out: Mapping[int, str]) -> None:
+        self._replaced: dict[int, tuple[object, object]] = {}
+        """By id: each original, which must stay alive for its id to hold, and what is stored for it."""
+        self._left_out = left_out
+
+    def replacement(self, value: object) -> object:
+        """None for an object that is stored as it is."""
+        kind = type(value)
+        if id(value) in self._left_out:
+            return LeftOut(f"its attribute {self._left_out[id(value)]}")
+        if kind is str or kind is bytes:
+            return _without_secrets(value)  # type: ignore[arg-type]
+        if kind is types.FunctionType:
+            _note_variables(value)  # type: ignore[arg-type]
+        elif issubclass(kind, dict) and value:
+            return self._without_secret_settings(value)  # type: ignore[arg-type]
+        return None
+
+    def _without_secret_settings(self, settings: dict[object, object]) -> object:
+        """The attributes of an object are such a dict too. In a subclass only a secret's value gives it away."""
+        if id(settings) not in self._replaced:
+            names = [name for name in secrets.note(settings) if settings[name] != secrets.REDACTED]
+            if not names or type(settings) is not dict:
+                return None
+            self._replaced[id(settings)] = settings, settings | dict.fromkeys(names, secrets.REDACTED)
+        return self._replaced[id(settings)][1]
+
+
+def _without_secrets(value: str | bytes) -> str | bytes | None:
+    if len(value) > _LONGEST_SEARCHED:
+        return None
+    if isinstance(value, bytes):  # It may be code or a tensor, so it is replaced only if it is a secret as a whole.
+        return secrets.REDACTED.encode() if value.decode(errors="replace") in secrets.known else None
+    return None if (cleaned := secrets.removed(value)) == value else cleaned
+
+
+def _note_variables(function: types.FunctionType) -> None:
+    """A pickle has the values of a closure and of defaults without their names."""
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    secrets.note(closure_of(function) | dict(zip(reversed(names), reversed(function.__defaults__ or ()))))

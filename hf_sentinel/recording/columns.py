@@ -1,0 +1,148 @@
+"""Keeping the columns that nothing reads out of the record.
+
+A column is unread if the collator makes the same batch with a `LeftOut` in the place of its values. A replay gives
+the collator the same stand-in, so a column that is read after all makes a trial undecided, and never wrong.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+import transformers
+from transformers.trainer_utils import RemoveColumnsCollator
+
+from hf_sentinel.probe import throwaway
+from hf_sentinel.probe.hollow import Undecided
+from hf_sentinel.probe.left_out import LeftOut
+from hf_sentinel.recording.codec import Column, Encoder, columns_and_rows, decode
+from hf_sentinel.recording.formats import Batch
+from hf_sentinel.scan.loading import Collator, Row
+
+_SECONDS = 10
+_FAILED_EXPERIMENTS = 3
+"""Rows that the collator refuses show only what it read up to there, so the next ones are tried too."""
+_NULL = msgspec.Raw(b"\xc0")
+_decode_cells = msgspec.msgpack.Decoder(list[dict[Column, msgspec.Raw] | list[msgspec.Raw] | None]).decode
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class ReadColumns:
+    """Of one split. Each column is judged once, on the first rows that have a value in it."""
+
+    def __init__(self, read: Collection[Column] = ()) -> None:
+        self.open_collator: Callable[[], Collator | None] = lambda: None
+        """Called only in a throwaway process."""
+        self._read, self._removed = set(read), set[Column]()
+        self._left_out: dict[Column, str] = {}
+        self._failures = 0
+
+    def trim(self, batch: Batch) -> None:
+        if batch.rows is None or (found := columns_and_rows(batch.rows)) is None:
+            return
+        names, content = found
+        if names and self._read.issuperset(names):
+            batch.rows = content
+            return
+        try:
+            rows = _decode_cells(content)
+        except msgspec.ValidationError:  # Such rows are single values, which have no columns.
+            batch.rows = content
+            return
+        cells = [(row, name) for row in rows if row for name in _names(row) if name not in self._read]
+        cells = [(row, name) for row, name in cells if row[name] != _NULL]  # type: ignore[index]
+        kinds = self._left_out | self._judge({name for _, name in cells}, content)
+        for row, name in cells:
+            if name not in self._read:
+                _take_out(row, name)
+        batch.rows = _encode(rows)
+        batch.left_out = {name: kinds[name] for _, name in cells if name in kinds} or None
+
+    def _judge(self, names: set[Column], content: bytes) -> dict[Column, str]:
+        """Returns those that are new and left out, with the types of their values."""
+        if not (new := names - self._removed - self._left_out.keys()):
+            return {}
+        rows = decode(content)
+        kinds = {name: type(row[name]).__name__ for row in rows if row for name in _names(row) if row[name] is not None}
+        read, removed, settled = set[Column](), set[Column](), True
+        with suppress(throwaway.Unchecked):
+            experiment = partial(_experiment, self.open_collator, content, {name: kinds[name] for name in new})
+            read, removed, settled = throwaway.once(experiment, _SECONDS)
+        self._read, self._removed, self._failures = (
+            self._read | read,
+            self._removed | removed,
+            self._failures + (not settled),
+        )
+        left_out = {name: kinds[name] for name in new - read - removed}
+        if settled or self._failures >= _FAILED_EXPERIMENTS:
+            self._left_out |= left_out
+        return left_out
+
+
+def _names(
+    row: dict[Column, object] | list[object] | dict[Column, msgspec.Raw] | list[msgspec.Raw],
+) -> Sequence[Column]:
+    return list(row) if isinstance(row, dict) else range(len(row))
+
+
+def _take_out(row: Row, name: Column) -> None:
+    if isinstance(row, dict):
+        del row[name]
+    else:
+        row[name] = None  # The later values keep their places.
+
+
+def _experiment(
+    open_collator: Callable[[], Collator | None], content: bytes, kinds: Mapping[Column, str]
+) -> tuple[set[Column], set[Column], bool]:
+    """The columns that are read, those that Trainer removes before the collator, and whether the rows were taken."""
+    if (collator := open_collator()) is None:
+        return set(), set(), True
+    removes = isinstance(collator, RemoveColumnsCollator)
+    removed = {name for name in kinds if removes and isinstance(name, str) and name not in collator.signature_columns}
+
+    def outcome(*without: Column) -> bytes | str:
+        rows = decode(content, tensors=True)
+        for row in filter(None, rows):
+            for name in set(without).intersection(_names(row)):
+                row[name] = None if row[name] is None else _stand_in(name, kinds[name])
+        transformers.set_seed(0)
+        try:
+            return Encoder().encode(collator(rows))
+        except (Exception, Undecided) as error:
+            throwaway.give_up_if_hindered(error)
+            return repr(error)
+
+    first, second = outcome(), outcome()
+
+    def is_read(name: Column) -> bool:
+        """A collator with a random state of its own never makes the same batch, so it only has to make one."""
+        found = outcome(name)
+        return found != first if first == second else isinstance(found, str) or LeftOut.__name__.encode() in found
+
+    return {name for name in kinds if name not in removed and is_read(name)}, removed, isinstance(first, bytes)
+
+
+def _stand_in(name: Column, kind: str) -> LeftOut:
+    return LeftOut(f'the column "{name}"', kind)
+
+
+def left_out_of(batches: Collection[Batch]) -> dict[str, dict[Column, str]]:
+    """By split."""
+    found: dict[str, dict[Column, str]] = defaultdict(dict)
+    for batch in batches:
+        found[batch.split] |= batch.left_out or {}
+    return found
+
+
+def with_stand_ins(rows: list[Row], left_out: Mapping[Column, str]) -> list[Row]:
+    """Recorded rows, as the collator is to get them."""
+
+    def completed(row: Row) -> Row:
+        stand_ins = {name: _stand_in(name, kind) for name, kind in left_out.items()}
+        if isinstance(row, list):
+            return [stand_ins.get(place) if value is None else value for place, value in enumerate(row)]
+        return row | {name: one for name, one in stand_ins.items() if name not in row} if isinstance(row, dict) else row
+
+    return list(map(completed, rows)) if left_out else rows
