@@ -16,6 +16,7 @@ from hf_sentinel.recording.randomness import random_state, restore_rng
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.recording.ring import RingWriter, read_ring
+from hf_sentinel.recording.room import Room
 from hf_sentinel.recording.site import Site
 
 
@@ -132,7 +133,7 @@ def test_initial_weights_that_share_memory_are_stored_each_as_it_is(tmp_path):
     views = {"whole": whole, "row": whole[1], "turned": whole.T, "part": torch.arange(9.0)[4:], "none": torch.ones(0)}
     for name, view in views.items():
         model.register_buffer(name, view)
-    save_initial(model, tmp_path)
+    save_initial(model, Room(tmp_path))
     torch.testing.assert_close(load_file(tmp_path / formats.INITIAL), views)
 
 

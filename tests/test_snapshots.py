@@ -9,6 +9,7 @@ import torch
 
 from hf_sentinel import Sentinel, diagnose
 from hf_sentinel.recording import snapshots
+from hf_sentinel.recording.room import Room
 from tests.support import faults, tiny
 
 pytestmark = pytest.mark.trainer
@@ -49,7 +50,7 @@ def test_a_one_off_crash_beyond_the_rings_reach_is_cleared_by_default(tmp_path, 
 
 
 def taken(folder, clock, model):
-    kept, optimizer = snapshots.Snapshots(folder, None), torch.optim.SGD(model.parameters())
+    kept, optimizer = snapshots.Snapshots(Room(folder), None), torch.optim.SGD(model.parameters())
     for step in range(1, 1001):
         clock.now += 1
         kept.after_step(step, model, optimizer, None)

@@ -13,7 +13,8 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from hf_sentinel import InputError, Report, Sentinel, diagnose
-from hf_sentinel.recording import trust
+from hf_sentinel.recording import places, trust
+from hf_sentinel.recording.folder import attempt_at
 from tests.support import counting, preference, tiny
 from tests.support.kinds import NEW_TRL
 from tests.test_callback import stream_of
@@ -28,6 +29,10 @@ ITS_ROWS = [320, 321, 322, 323]
 
 def spikes_of(folder):
     return [finding for finding in diagnose(folder).findings if finding.rule == "spike"]
+
+
+def recorded(folder, pattern):
+    return [*folder.rglob(pattern), *places.cached(attempt_at(folder)).rglob(pattern)]
 
 
 def blamed(folder):
@@ -119,7 +124,7 @@ def test_warm_up_epochs_short_batches_and_overflows_are_no_spikes(tmp_path, capl
     with caplog.at_level(logging.WARNING, "hf_sentinel"):
         train_with_a_scaler(trainer, init_scale=2.0**120, growth_interval=3)
     assert not all(torch.tensor(entry.get("grad_norm", 0)).isfinite() for entry in trainer.state.log_history[20:])
-    assert caplog.messages == [] and not list(tmp_path.rglob("spike*")) and not list(tmp_path.rglob("capsule.bin"))
+    assert caplog.messages == [] and not recorded(tmp_path, "spike*") and not recorded(tmp_path, "capsule.bin")
 
 
 def test_two_rows_are_both_named_under_accumulation(tmp_path):
@@ -166,7 +171,7 @@ def test_weights_that_know_nothing_yet_name_no_sound_row(tmp_path):
 def test_without_its_own_weights_the_replay_says_which_it_used(tmp_path):
     trained(tmp_path, BAD, options={"snapshot_steps": 0}, save_strategy="steps", save_steps=60)
     (finding,) = spikes_of(tmp_path)
-    assert finding.rows == [BAD] and "checkpoint-60" in finding.evidence[0] and not list(tmp_path.rglob("spike*rs"))
+    assert finding.rows == [BAD] and "checkpoint-60" in finding.evidence[0] and not recorded(tmp_path, "spike*rs")
 
 
 def test_a_resumed_run_knows_its_level_and_its_earlier_spikes(tmp_path, cli):
@@ -181,14 +186,14 @@ def test_only_the_worst_few_are_kept(tmp_path):
     noisy = range(241, 800, 80)
     trained(tmp_path, *noisy, steps=200)
     report = diagnose(tmp_path)
-    assert len(report.findings) == len(list(tmp_path.rglob("spike-*.safetensors"))) == 5
+    assert len(report.findings) == len(recorded(tmp_path, "spike-*.safetensors")) == 5
     assert {row for finding in report.findings for row in finding.rows} < set(noisy)
     assert "lesser spikes" in report.notes[0]
 
 
 def test_the_batches_of_all_spikes_stay_within_record_bytes(tmp_path):
     trained(tmp_path, *range(241, 800, 80), steps=200, options={"record_bytes": 1 << 16})
-    sizes = [path.stat().st_size for path in tmp_path.rglob("spike-*.bin")]
+    sizes = [path.stat().st_size for path in recorded(tmp_path, "spike-*.bin")]
     assert sizes and sum(sizes) <= 1 << 16
 
 
@@ -224,7 +229,7 @@ def test_under_lora_only_the_adapters_are_kept(tmp_path):
     base = trained(tmp_path / "base").model
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
     trained(tmp_path, 121, steps=32, model=model, learning_rate=1e-3)
-    (kept,), (initial,) = tmp_path.rglob("spike-*.safetensors"), tmp_path.rglob("initial.safetensors")
+    (kept,), (initial,) = recorded(tmp_path, "spike-*.safetensors"), recorded(tmp_path, "initial.safetensors")
     assert blamed(tmp_path) == {31: [121]} and kept.stat().st_size < initial.stat().st_size / 4
 
 
@@ -251,9 +256,10 @@ def test_the_privacy_settings_hold(tmp_path, cli, options):
     trained(tmp_path, BAD, options=options)
     commands = [("diagnose",), ("diagnose", "--format", "html"), ("show",), ("show", "--step", STEP, "--all")]
     told = "".join(cli(name, tmp_path, *rest).stdout for name, *rest in commands)
-    told += "".join(path.read_text() for path in tmp_path.rglob("*.json") if path.name != "tokenizer.json")
+    files = recorded(tmp_path, "*")
+    told += "".join(path.read_text() for path in files if path.suffix == ".json" and path.name != "tokenizer.json")
     assert f"train[{BAD}]" in told and not re.search(r"\bw\d\d\b", told)
-    assert bool(list(tmp_path.rglob("spike-*"))) == ("excerpts" in options)
+    assert any(path.match("spike-*") for path in files) == ("excerpts" in options)
 
 
 def test_the_model_of_another_user_is_replayed_only_on_trust(tmp_path, monkeypatch):

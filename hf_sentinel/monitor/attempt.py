@@ -75,7 +75,7 @@ class Attempt:
         self._adapter, self._datasets = adapter, datasets
         self._model = LiveModel(adapter, restore)
         # The ring must hold two optimizer steps, since an assert surfaces late.
-        self._budget = config.record_bytes // (2 * (accumulation + _BATCHES_BEYOND_A_STEP))
+        self._budget = recorder.capacity // (2 * (accumulation + _BATCHES_BEYOND_A_STEP))
         self._encoder, self._keeps_batches = Encoder(), config.record == "batches"
         self._numbered, self._begun, self._checked = 0, False, False
         self._followed: set[str] = set()

@@ -1,6 +1,7 @@
 """What becomes of the recorded rows when an attempt ends, and the line that says where they are."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from hf_sentinel.messages import log, survived, warn_of_fault
@@ -24,6 +25,8 @@ class Content:
             return self._site.clear(self._attempt, at_work, self._recorder.began)
 
         self._move(clear)
+        with suppress(OSError):
+            self._recorder.room.give_way(self._recorder.folder, self._site.model_bytes)
 
     def after_a_preflight_stop(self) -> None:
         self._move(lambda at_work: self._site.withdraw(self._attempt, at_work))

@@ -34,7 +34,7 @@ class LoopRun:
     ) -> None:
         self.loader, self._steps, self._epochs = loader, 0, 0
         self._device = next((parameter.device for parameter in adapter.model.parameters()), torch.device("cpu"))
-        site, datasets, ranks = site_of_loop(config), adapter.datasets(), Ranks.announced()
+        site, datasets, ranks = site_of_loop(config, adapter.model), adapter.datasets(), Ranks.announced()
         recorder = open_record(
             config, site, ranks, adapter.name, datasets, device=self._device.type, optimizer_known=False
         )

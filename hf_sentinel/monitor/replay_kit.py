@@ -70,9 +70,9 @@ class ReplayKit:
         if capsule.obstacle or not (recorder.working and self._config.record == "batches"):
             return
         collators = [feed.packed_collator(self._adapter.shared()) for feed in feeds.values()]
-        recorder.write(formats.CAPSULE, trust.signed(pickle.dumps(capsule.joined(collators))))
+        self._write(formats.CAPSULE, trust.signed(pickle.dumps(capsule.joined(collators))))
         if self._model.tokenizer is not None:  # So that `show` need not load the capsule.
-            recorder.write(formats.VOCABULARY, serialised(self._model.tokenizer).encode())
+            self._write(formats.VOCABULARY, serialised(self._model.tokenizer).encode())
         spares = [
             (name, sample.ids, sample.encoded)
             for name, feed in feeds.items()
@@ -82,9 +82,13 @@ class ReplayKit:
             self._columns[name].open_collator = feeds[name].collator
         recorder.spares([Batch(-1 - at, 0, name, 0, ids, rows, None) for at, (name, ids, rows) in enumerate(spares)])
         if pointers := pointers_to(self._datasets):
-            recorder.write(formats.DATASETS, pointers)
+            self._write(formats.DATASETS, pointers)
         if self._keeps_weights and recorder.working:
-            anchors.save_initial(self._model.model, recorder.path)
+            anchors.save_initial(self._model.model, recorder.room)
+
+    def _write(self, name: str, content: bytes) -> None:
+        if self._recorder.room.allows(len(content)):
+            self._recorder.write(name, content)
 
 
 def _trim(columns: Mapping[str, ReadColumns], batch: Batch) -> None:

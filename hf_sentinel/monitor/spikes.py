@@ -26,7 +26,7 @@ class SpikeWatch:
         self._watching = RULE not in self._config.ignore
         self._skipping, self._skipped = self._config.on_spike == "skip", 0
         self._detector, self._has_a_past = Detector(), resumed
-        self._kept = KeptSpikes(self._recorder.path, self._config.record_bytes)
+        self._kept = KeptSpikes(self._recorder.room, self._recorder.capacity)
         self._worst: list[Spike] = []
         self.steps: list[int] = []
 

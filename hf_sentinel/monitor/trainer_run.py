@@ -88,7 +88,7 @@ class TrainerRun:
             trains=training is not None,
         )
         keeps_snapshots = not adapter.is_sharded and ranks.rank == 0 and config.record == "batches"
-        self._snapshots = Snapshots(recorder.path, config.snapshot_steps if keeps_snapshots else 0)
+        self._snapshots = Snapshots(recorder.room, config.snapshot_steps if keeps_snapshots else 0)
         self._spikes = SpikeWatch(self.attempt, adapter, resumed=bool(resumed_from))
         self._idleness = IdleWatch(self.attempt, adapter, resumed=bool(resumed_from))
         self._statistics = gradients.running_statistics(trainer.model)
@@ -121,6 +121,7 @@ class TrainerRun:
         around(trainer, "get_batch_samples", self._get_batch_samples)
         around(trainer, "training_step", self._training_step)
         around(trainer, "log", self._log)
+        around(trainer, "save_model", self._recorder.around_a_save)
         around(trainer.accelerator, "backward", self._backward)
         if _RULE not in self._config.ignore:
             around(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)

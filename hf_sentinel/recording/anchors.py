@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from hf_sentinel.contract.declared import core
 from hf_sentinel.probe.wrappers import unwrapped
 from hf_sentinel.recording import formats
+from hf_sentinel.recording.room import Room
 
 INITIAL_BYTES = 64 << 20
 
@@ -56,7 +57,7 @@ def save(tensors: Mapping[str, torch.Tensor], path: Path, metadata: dict[str, st
         partial.unlink(missing_ok=True)
 
 
-def save_initial(model: Any, folder: Path) -> None:
+def save_initial(model: Any, room: Room) -> None:
     """Store what fits, new heads and adapters first, and for the rest the name that it can be loaded by."""
     tensors = {
         name: t
@@ -66,10 +67,13 @@ def save_initial(model: Any, folder: Path) -> None:
     name = getattr(getattr(core(model), "config", None), "_name_or_path", "")
     if not name and sum(map(size_of, tensors.values())) > INITIAL_BYTES:
         return
-    stored, room = {}, INITIAL_BYTES
+    stored, left = {}, INITIAL_BYTES
     for key in sorted(tensors, key=lambda key: (not tensors[key].requires_grad, size_of(tensors[key]))):
-        if size_of(tensors[key]) <= room:
-            stored[key], room = tensors[key], room - size_of(tensors[key])
-    save(stored, folder / formats.INITIAL)
+        if size_of(tensors[key]) <= left:
+            stored[key], left = tensors[key], left - size_of(tensors[key])
+    if not room.allows_weights(INITIAL_BYTES - left):
+        stored = {}
+    if stored or name:
+        save(stored, room.folder / formats.INITIAL)
     rest = fingerprints({key: t for key, t in tensors.items() if key not in stored and t.is_floating_point()})
-    (folder / formats.FINGERPRINTS).write_text(json.dumps({"name": name, "fingerprints": rest}))
+    (room.folder / formats.FINGERPRINTS).write_text(json.dumps({"name": name, "fingerprints": rest}))

@@ -1,10 +1,8 @@
 """What a replay of the worst few spikes needs. It is set aside when they happen, and outlives the ring."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from itertools import accumulate
-from pathlib import Path
 
 import msgspec
 import torch
@@ -15,14 +13,15 @@ from hf_sentinel.recording.anchors import changed_by_training, save, size_of, we
 from hf_sentinel.recording.formats import Spike
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.ring import RingWriter
-from hf_sentinel.recording.snapshots import BY_DEFAULT, DISK_TO_SPARE
+from hf_sentinel.recording.room import Room
+from hf_sentinel.recording.snapshots import BY_DEFAULT, has_room
 
 _CONTROL_STEPS = 6
 
 
 class KeptSpikes:
-    def __init__(self, folder: Path, record_bytes: int) -> None:
-        self._folder, self._record_bytes = folder, record_bytes
+    def __init__(self, room: Room, record_bytes: int) -> None:
+        self._room, self._folder, self._record_bytes = room, room.folder, record_bytes
 
     def keep(
         self, spike: Spike, worst: Sequence[Spike], model: nn.Module | None, scaler: torch.amp.GradScaler | None
@@ -39,7 +38,7 @@ class KeptSpikes:
         tensors = changed_by_training(weights_of(model))
         size = max(sum(map(size_of, tensors.values())), 1)
         self._keep_only(formats.SPIKE_WEIGHTS, wanted := worst[: BY_DEFAULT.size // size])
-        if spike in wanted and shutil.disk_usage(self._folder).free >= DISK_TO_SPARE * size:
+        if spike in wanted and has_room(self._room, size, asked=False):
             metadata = {"scaler": json.dumps(scaler.state_dict())} if scaler else None
             save(tensors, self._folder / formats.SPIKE_WEIGHTS.format(spike.step), metadata)
 

@@ -37,7 +37,7 @@ class Move:
             with suppress(OSError):
                 places.claim(attempt)
         files = [
-            (_size_of(path), path, attempt / path.relative_to(home))
+            (size_on_disk(path), path, attempt / path.relative_to(home))
             for home in (attempt, places.sheltered(attempt))
             for path in _entries(home)
         ]
@@ -59,13 +59,13 @@ class Move:
         if path.name == formats.GITIGNORE or destination == path or not (holds_content or leaving_nothing):
             return
         if not holds_content and destination.exists():  # That one is the whole of which this is a copy.
-            _delete(path)
+            delete(path)
             return
         try:
             self._move(path, destination, size)
         except OSError as error:
             self.problem = error if os.path.lexists(path) else self.problem  # Another rank may have taken it.
-            _delete(path)
+            delete(path)
         else:
             if holds_content and path.name != formats.SOURCES:  # It only points to the data.
                 self.destinations.add(self._private(attempt))
@@ -83,10 +83,10 @@ class Move:
         partial = destination.with_name(f".{destination.name}.{os.urandom(4).hex()}")
         try:
             shutil.move(path, partial)
-            _delete(destination) if partial.is_dir() else None
+            delete(destination) if partial.is_dir() else None
             partial.replace(destination)
         finally:
-            _delete(partial)
+            delete(partial)
 
 
 def publish(attempt: Path) -> None:
@@ -144,11 +144,13 @@ def keep_the_cap() -> None:
     """Delete the records that were used longest ago."""
     sizes = {}
     with suppress(OSError):
-        sizes = {path: _size_of(path) for path in sorted(places.private_records().glob("attempt-*"), key=_last_change)}
+        sizes = {
+            path: size_on_disk(path) for path in sorted(places.private_records().glob("attempt-*"), key=_last_change)
+        }
     total, count = sum(sizes.values()), len(sizes)
     for attempt, size in sizes.items():
         if (total > MOST_BYTES or count > MOST_ATTEMPTS) and not living(attempt):
-            _delete(attempt)
+            delete(attempt)
             total, count = total - size, count - 1
 
 
@@ -163,6 +165,13 @@ def remove_empty(folder: Path, *, up_to: Path) -> None:
                 path.rmdir()
 
 
+def content_of(attempt: Path) -> list[Path]:
+    """Its files that hold nothing but content, wherever they lie."""
+    paths = [path for home in dict.fromkeys(places.candidates(attempt)) for path in _entries(home)]
+    kept = {formats.GITIGNORE, *publishable.WITHOUT_CONTENT}
+    return [path for path in paths if not (path.name in kept or publishable.is_reducible(path.name))]
+
+
 def _entries(home: Path) -> Iterator[Path]:
     """The files of an attempt and of its ranks. A checkpoint that a stop has put here is the user's, and stays."""
     with suppress(OSError):
@@ -170,11 +179,11 @@ def _entries(home: Path) -> Iterator[Path]:
             if path.name.startswith("rank-") and path.is_dir():
                 with suppress(OSError):
                     yield from list(path.iterdir())
-            elif path.name != places.NOTE and not path.name.startswith("checkpoint-"):
+            elif path.name != places.NOTE and not path.name.startswith(("checkpoint-", places.CLAIM)):
                 yield path
 
 
-def _size_of(path: Path) -> int:
+def size_on_disk(path: Path) -> int:
     total = 0
     for file in path.rglob("*") if os.path.isdir(path) else [path]:
         with suppress(OSError):
@@ -188,7 +197,7 @@ def _last_change(path: Path) -> tuple[float, str]:
     return 0, path.name
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink(missing_ok=True)

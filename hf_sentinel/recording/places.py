@@ -17,6 +17,8 @@ SHELTER = Path(".cache", "huggingface")
 """`upload_folder` leaves out a folder of this name, wherever it lies."""
 NOTE = "private.txt"
 """An attempt that has this file in the run folder may get no more content there."""
+CLAIM = "for-"
+"""Begins the name of a file that says which run folder an attempt in the cache belongs to."""
 
 
 def private_records() -> Path:
@@ -96,4 +98,4 @@ def claimed(run_folder: Path) -> list[str]:
 
 
 def _claim_of(run_folder: Path) -> str:
-    return f"for-{xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(run_folder)))}"
+    return f"{CLAIM}{xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(run_folder)))}"

@@ -18,15 +18,17 @@ import psutil
 from hf_sentinel import process
 from hf_sentinel.failure import Failure
 from hf_sentinel.files import write_atomically
-from hf_sentinel.messages import warn_of_fault
+from hf_sentinel.messages import InputError, warn_of_fault
 from hf_sentinel.recording import formats, places, status, trust
 from hf_sentinel.recording.codec import columns_and_rows
 from hf_sentinel.recording.formats import Batch, Command, Ending, Meta, Phase, Window, summary
 from hf_sentinel.recording.ring import RingWriter, create, write_at
+from hf_sentinel.recording.room import Room
 from hf_sentinel.recording.site import Site
 from hf_sentinel.recording.stacks import StackDumps
 from hf_sentinel.report import Report, secrets
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., None])
 DEFAULT_RECORD_BYTES = 128 << 20
 _STEPS_BYTES = 8 << 20
@@ -64,6 +66,7 @@ class Recorder:
         self.site, self.folder, self.attempt, self.capacity = site, site.folder, site.folder.path / attempt, capacity
         self.path = self.attempt / f"rank-{rank}"
         """Where the files are written, which `open` may find to be outside the attempt's folder."""
+        self.room = Room(self.path)
         self.began = time.time()
         self.report_path = self.folder.path / formats.REPORT
         self.trim: Callable[[Batch], None] = _without_marked_rows
@@ -87,6 +90,8 @@ class Recorder:
         secrets.note_the_environment()
         self.path = self.site.open(self.attempt) / self.path.name
         self.path.mkdir(mode=0o700)
+        self.room = Room(self.path, self.site.checkpoint_bytes, self.site.output)
+        self.capacity = self.room.for_a_ring(self.capacity, facts["ranks"])
         self.step = facts.get("first_step", 0) + 1
         self._meta = Meta(
             format=formats.FORMAT,
@@ -219,6 +224,13 @@ class Recorder:
             step: os.path.abspath(path)
         }
         self.write(formats.EVENTS, self._checkpoints)
+        self.room.note_checkpoint(Path(path))
+
+    def around_a_save(self, save: Callable[..., T], *args: object, **kwargs: object) -> T:
+        with suppress(OSError):
+            if not self.room.give_way(self.folder) and self.working:
+                self.give_up(InputError("the disk is nearly full, and the checkpoint comes first"))
+        return save(*args, **kwargs)
 
     def end(self, state: formats.State, failure: Failure | None = None) -> None:
         self._write_last_steps()

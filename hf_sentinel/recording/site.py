@@ -20,6 +20,9 @@ class Site:
     """A lone evaluate() or predict(). Its output folder may hold a finished model, so it is recorded in the cache."""
     pushes: bool = False
     """Trainer uploads the output folder during the run."""
+    checkpoint_bytes: int = 0
+    model_bytes: int = 0
+    """What the script is likely to save once the run has finished."""
 
     def open(self, attempt: Path) -> Path:
         """Make the folder that the attempt is written to."""

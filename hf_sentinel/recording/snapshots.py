@@ -12,6 +12,7 @@ from torch import nn
 from hf_sentinel.messages import log, warn_of_fault
 from hf_sentinel.recording import formats
 from hf_sentinel.recording.anchors import changed_by_training, save, size_of, weights_of
+from hf_sentinel.recording.room import Room
 
 
 class Budget(NamedTuple):
@@ -24,14 +25,18 @@ class Budget(NamedTuple):
 
 BY_DEFAULT, ON_REQUEST = Budget(1 << 30, 0.01, 0), Budget(4 << 30, 0.05, 0.05)
 _FIRST_GUESS_SECONDS, _FIRST_GUESS_BYTES_PER_SECOND = 0.002, 300e6
-DISK_TO_SPARE = 20
+_DISK_TO_SPARE = 20
 """Snapshots that nobody asked for must not be what fills the disk."""
 
 
+def has_room(room: Room, size: int, *, asked: bool) -> bool:
+    return room.allows_weights(size) and (asked or shutil.disk_usage(room.folder).free >= _DISK_TO_SPARE * size)
+
+
 class Snapshots:
-    def __init__(self, folder: Path, every: int | None) -> None:
+    def __init__(self, room: Room, every: int | None) -> None:
         """`every` is in steps. None is as often as the budget allows, and 0 is never."""
-        self._folder, self._asked, self._every = folder, every is not None, 1 if every is None else every
+        self._room, self._asked, self._every = room, every is not None, 1 if every is None else every
         self._budget = ON_REQUEST if self._asked else BY_DEFAULT
         self._kept: list[Path] = []
         self._not_before: float | None = 0 if self._asked else None
@@ -54,14 +59,14 @@ class Snapshots:
         started, size = time.monotonic(), sum(map(size_of, tensors.values()))
         if 2 * size > self._budget.size:
             raise OverflowError(f"two would take more than {self._budget.size >> 30} GB")
-        if not self._asked and shutil.disk_usage(self._folder).free < DISK_TO_SPARE * size:
+        if not has_room(self._room, size, asked=self._asked):
             raise OSError("the disk is nearly full")
         if self._not_before is None:  # The first one must be paid for too.
             taken = _FIRST_GUESS_SECONDS + size / _FIRST_GUESS_BYTES_PER_SECOND
         else:
             if len(self._kept) == 2:
                 self._kept.pop(0).unlink(missing_ok=True)
-            self._kept.append(self._folder / formats.SNAPSHOT.format(step))
+            self._kept.append(self._room.folder / formats.SNAPSHOT.format(step))
             save(tensors, self._kept[-1], {"scaler": json.dumps(scaler.state_dict())} if scaler else None)
             taken = time.monotonic() - started
         self._not_before = started + taken / self._budget.time_share if taken > self._budget.free_seconds else 0
