@@ -21,8 +21,8 @@ def site_of_trainer(config: Config, adapter: StockTrainer, trial: object, *, tra
     model = checkpoint = 0
     if trains and (args.should_save or adapter.is_sharded or args.process_index == args.local_process_index):
         model, trained = _saved_size(adapter.model)
-        with suppress(AttributeError, NotImplementedError, TypeError):
-            model += _BYTES_PER_TOKEN * adapter.tokenizer.vocab_size
+        with suppress(NotImplementedError, TypeError):
+            model += _BYTES_PER_TOKEN * getattr(adapter.tokenizer, "vocab_size", 0)
         with_optimizer = args.save_strategy != "no" and not args.save_only_model
         per_value = _SHARDED_OPTIMIZER_BYTES if adapter.is_sharded else _OPTIMIZER_BYTES
         # A push copies the model to the top of the output folder.

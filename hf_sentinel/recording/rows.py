@@ -1,6 +1,6 @@
 """The rows of a batch, on their way from the loader to the record."""
 
-from collections.abc import Mapping
+from collections import UserDict
 
 from hf_sentinel.recording.codec import Column, Encoder, lightened, with_columns
 from hf_sentinel.scan.loading import Row
@@ -37,9 +37,10 @@ class RowEncoder:
                 break
         else:
             return content
-        if all(isinstance(row, Mapping) for row in rows):
-            return with_columns(set().union(*rows), content)
-        if all(isinstance(row, tuple | list) for row in rows):
+        if all(isinstance(row, dict | UserDict) for row in rows):  # A subclass's own `__iter__` is not to be called.
+            names = (dict.keys(row if isinstance(row, dict) else row.data) for row in rows)
+            return with_columns(set().union(*names), content)
+        if all(type(row) in (tuple, list) for row in rows):
             return with_columns(range(max(map(len, rows))), content)
         return with_columns((), content)
 
