@@ -26,6 +26,7 @@ from typing import NamedTuple
 
 import transformers as hf
 
+from benchmarks.own_words import own_words
 from hf_sentinel import Sentinel, diagnose
 from hf_sentinel.probe.worker import kept_warm
 from tests.support import faults, innocent, tiny
@@ -201,16 +202,15 @@ def _outcome(case, report):
     if not set(named) <= set(case.planted):
         return "wrong blame"
     blames_setup = diagnosis.verdict == "bad-setup" if diagnosis else not named and not report.ok
-    if case.defect not in WITHOUT_A_ROW:
-        return "wrong bad-setup" if blames_setup else "named exactly" if named == case.planted else "missed"
-    cause = diagnosis.cause if diagnosis else " ".join(finding.message for finding in report.errors)
-    return (
-        "named exactly"
-        if re.search(WITHOUT_A_ROW[case.defect][1], cause)
-        else "wrong bad-setup"
-        if blames_setup
-        else "missed"
-    )
+    if case.defect in WITHOUT_A_ROW:
+        causes = [diagnosis.cause] if diagnosis else [finding.message for finding in report.errors]
+        if re.search(WITHOUT_A_ROW[case.defect][1], own_words(*causes)):
+            return "named exactly"
+    if blames_setup:
+        return "wrong bad-setup"
+    if case.defect in ("machine", ONE_OFF):  # To name no row is not enough: the data must be cleared.
+        return "named exactly" if diagnosis and diagnosis.verdict == "not-reproduced" else "missed"
+    return "named exactly" if named and named == case.planted else "missed"
 
 
 def share(seeds):

@@ -6,25 +6,25 @@ python -m benchmarks.public_reports [-v] [CASE ...]
 import contextlib
 import io
 import sys
+from collections import Counter
 
 from benchmarks.public_reports import CASES
 from benchmarks.public_reports.scoring import score
 from hf_sentinel.probe.worker import kept_warm
 
-_MARKS = {True: "yes", False: "NO", None: "in words"}
-
 
 def main(words):
-    names, in_full = [word for word in words if word != "-v"] or list(CASES), 0
+    names, scores = [word for word in words if word != "-v"] or list(CASES), {}
     print("| case | rows | cause | quiet twin | fix | steps run |\n|---|---|---|---|---|---|")
     for name in names:
         with contextlib.redirect_stderr(io.StringIO()):
-            found = score(CASES[name])
-        print(f"| {name} | {' | '.join(_MARKS[mark] for mark in found[:4])} | {found.told.steps} |", flush=True)
-        in_full += found.in_full
+            found = scores[name] = score(CASES[name])
+        marks = " | ".join("yes" if met else "NO" for met in (found.rows, found.cause, found.quiet_twin))
+        print(f"| {name} | {marks} | {found.fix} | {found.told.steps} |", flush=True)
         for answer in [*found.told.answers, *found.twin.answers] if "-v" in words else ():
-            print(f"    {'twin: ' * (answer not in found.told.answers)}{answer.rows} {answer.text}")
-    print(f"\n{in_full} of {len(names)} answered in full")
+            print(f"    {'twin: ' * (answer not in found.told.answers)}{answer.rows} {answer.cause} | {answer.fix}")
+    print(f"\n{sum(not found.misses for found in scores.values())} of {len(names)} answered in full")
+    print("misses:", dict(Counter(miss for found in scores.values() for miss in found.misses)))
 
 
 if __name__ == "__main__":

@@ -1,89 +1,116 @@
 """Running a case under Sentinel, and scoring what the user is told."""
 
+import ast
 import json
 import re
 import tempfile
+from collections.abc import Sized
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import datasets
 
+from benchmarks.own_words import own_words
 from benchmarks.public_reports.staging import ROWS
 from hf_sentinel import Sentinel, diagnose
 from hf_sentinel.messages import InputError
 from tests.support.processes import on_ranks
 
-_USERS_OBJECTS = {"dataset", "model", "collator", "TrainingArguments"}
 _ROWS_IN_A_NOTE = re.compile(r"cannot prepare (?:row (\d+)|[\d,]+ rows of your dataset: ([\d, ]+))")
 
 
 class Answer(NamedTuple):
     """One finding, verdict or note."""
 
-    text: str
+    cause: str
+    """Without the fix, and without the exception's own text."""
     rows: list[int]
     fix: str
 
 
 class Outcome(NamedTuple):
     answers: list[Answer]
-    finished: bool
+    trained: bool
+    """It finished on every rank, and its weights moved and are finite."""
     steps: int
+    rows: int | None
+    """The length of the dataset that the trainer was given. A stream has none."""
+
+    @property
+    def healthy(self):
+        return self.trained and not self.answers
 
 
 class Score(NamedTuple):
     rows: bool
     cause: bool
     quiet_twin: bool
-    fix: bool | None
-    """None where the advice is in words, so that only the twin shows it to work."""
+    fix: Literal["works", "fails", "not run"]
     told: Outcome
     twin: Outcome
 
     @property
-    def in_full(self):
-        return self.rows and self.cause and self.quiet_twin and self.fix is not False
+    def misses(self):
+        """Empty where the case is answered in full."""
+        met = {"rows": self.rows, "cause": self.cause, "twin": self.quiet_twin, f"fix {self.fix}": self.fix == "works"}
+        return [part for part, is_met in met.items() if not is_met]
 
 
 def score(case):
     told, twin = outcome_of(case, broken=True), outcome_of(case, broken=False)
-    right = [one for one in told.answers if all(re.search(pattern, one.text) for pattern in case.cause)]
+    right = [one for one in told.answers if all(re.search(pattern, one.cause) for pattern in case.cause)]
     named = {row for answer in told.answers for row in answer.rows}
-    fix = next((answer.fix for answer in right if _is_code(answer.fix)), None)
-    mended = fix and _is_quiet(outcome_of(case, broken=True, fix=fix))
     every_row = not case.rows and named == set(range(ROWS))
-    return Score(named == set(case.rows) or every_row, bool(right), _is_quiet(twin), mended, told, twin)
+    rows = bool(told.answers) and (named == set(case.rows) or every_row)
+    fix = next((answer.fix for answer in right or told.answers), "")
+    return Score(rows, bool(right), twin.healthy, try_fix(case, fix, told), told, twin)
 
 
-def _is_quiet(outcome):
-    return outcome.finished and not outcome.answers
+def try_fix(case, fix, told):
+    """A fix works if, pasted above the trainer, it makes the run healthy and drops no more rows than are at fault."""
+    if not _can_be_pasted(case, fix):
+        return "not run"
+    mended = outcome_of(case, broken=True, fix=fix)
+    keeps_sound_rows = (mended.rows or 0) >= (told.rows or 0) - len(case.rows)
+    return "works" if mended.healthy and keeps_sound_rows else "fails"
 
 
-def _is_code(fix):
-    """Advice in words is a comment, or a line for the inside of the user's own function."""
-    with suppress(SyntaxError):
-        return not _USERS_OBJECTS.isdisjoint(compile(fix, "fix", "exec").co_names)
-    return False
+def _can_be_pasted(case, fix):
+    """Advice in words cannot, and nor can a line that belongs inside the user's own function."""
+    try:
+        with_fix(case.stage(True), fix)
+    except (SyntaxError, NameError):
+        return False
+    except Exception:  # It is code, and the run with it will fail.
+        return True
+    return bool(ast.parse(fix).body)
 
 
 def outcome_of(case, *, broken, fix=""):
     with tempfile.TemporaryDirectory() as folder:
-        ending = Path(folder, "ending.json")
 
         def train():
-            notes, finished, trainer = [], False, None
+            notes, trained, trainer, rows = [], False, None, None
             try:
-                trainer = with_fix(case.stage(broken), fix).trainer(folder, Sentinel())
-                finished = bool(trainer.train())
+                run = with_fix(case.stage(broken), fix)
+                rows = len(run.dataset) if isinstance(run.dataset, Sized) else None
+                trainer = run.trainer(folder, Sentinel())
+                before = [weight.detach().clone() for weight in trainer.model.parameters()]
+                trainer.train()
+                after = list(trainer.model.parameters())
+                moved = not all(old.equal(new) for old, new in zip(before, after))
+                trained = moved and all(weight.isfinite().all() for weight in after)
             except Exception as error:
-                notes = [] if trainer else [f"{error} {note}" for note in getattr(error, "__notes__", ())]
-            if trainer is None or trainer.is_world_process_zero():
-                ending.write_text(json.dumps([notes, finished, trainer.state.global_step if trainer else 0]))
+                notes = [] if trainer else getattr(error, "__notes__", [])
+            rank, steps = (trainer.args.process_index, trainer.state.global_step) if trainer else (0, 0)
+            Path(folder, f"ending-{rank}.json").write_text(json.dumps([notes, trained, steps, rows]))
 
         train() if case.ranks == 1 else on_ranks(case.ranks, train)
-        notes, finished, steps = json.loads(ending.read_text())
-        return Outcome([*map(_from_note, notes), *_reported(folder)], finished, steps)
+        endings = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("ending-*.json"))]
+        notes, _, steps, rows = endings[0]
+        trained = [ending[1] for ending in endings] == [True] * case.ranks
+        return Outcome([*map(_from_note, notes), *_reported(folder)], trained, steps, rows)
 
 
 def with_fix(run, fix):
@@ -97,18 +124,15 @@ def with_fix(run, fix):
 
 def _from_note(note):
     found = _ROWS_IN_A_NOTE.search(note)
-    return Answer(note, [int(row) for row in re.findall(r"\d+", found[1] or found[2])] if found else [], "")
+    return Answer(own_words(note), [int(row) for row in re.findall(r"\d+", found[1] or found[2])] if found else [], "")
 
 
 def _reported(folder):
-    try:
+    with suppress(InputError):  # The trainer was never built.
         report = diagnose(folder)
-    except InputError:  # The trainer was never built.
-        return
-    for one in report.findings:
-        details = [f"{example.detail} {example.ids}" for example in one.examples]
-        text = " | ".join([f"{one.severity}[{one.rule}] {one.message}", one.column or "", *details, one.limit or ""])
-        yield Answer(f"{text} | {one.fix}", one.source_rows or one.rows, one.fix)
-    if found := report.diagnosis:
-        text = " | ".join([f"{found.verdict}: {found.cause}", found.failure or "", *found.evidence, found.next])
-        yield Answer(text, found.source_rows or found.rows, found.next)
+        for one in report.findings:
+            details = [example.detail for example in one.examples]
+            cause = own_words(f"{one.severity}[{one.rule}] {one.message}", one.column, *details, one.limit)
+            yield Answer(cause, one.source_rows or one.rows, one.fix)
+        if found := report.diagnosis:
+            yield Answer(own_words(f"{found.verdict}: {found.cause}"), found.source_rows or found.rows, found.next)
