@@ -1,5 +1,6 @@
 """What went wrong, as plain data that can be stored and compared across processes."""
 
+import dis
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -33,6 +34,8 @@ _PATTERNS: list[tuple[Kind, str]] = [
     ("shape", r"size|shape|length|dimension|channels|do not match"),
 ]
 _FRAMES = 5
+_WORD = re.compile(r"\w*[^\W\d]\w*|\d{7,}")
+"""A shorter number is taken for a size or an index."""
 _LONGEST_QUOTE = 4000
 _ASSERT_LINE = re.compile(r"[Aa]ssertion `(.{1,400}?)[`'] failed")
 _ASSERT_MEANINGS = {
@@ -111,6 +114,20 @@ def device_assert(line: str) -> str | None:
         return None
     meaning = next((f" in {text}" for key, text in _ASSERT_MEANINGS.items() if key in match[1]), "")
     return f"device assert `{first_line(match[1])}`{meaning}"
+
+
+def only_written_words(message: str, error: BaseException) -> str:
+    """Without the words that the code which raised the error has filled in, since those may be data.
+
+    Native code has no text to compare with, but it quotes the values that it names.
+    """
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS":
+        return message
+    written = set(_WORD.findall(" ".join(one for one in last.tb_frame.f_code.co_consts if isinstance(one, str))))
+    return re.sub("…(?:\\W*…)+", "…", _WORD.sub(lambda word: word[0] if word[0] in written else "…", message))
 
 
 def _as_raised(error: BaseException) -> str:

@@ -272,7 +272,19 @@ def test_quoted_data_is_taken_out_however_it_is_quoted(text, left):
     assert unquoted(text).startswith(left) and not any(word in unquoted(text) for word in ("Brien", "Ann", "mid"))
 
 
-def test_with_ids_only_what_an_exception_quotes_reaches_no_file(tmp_path):
+def opens(name):
+    with open(name):
+        pass
+
+
+def names(name):
+    raise FileNotFoundError(f"there is no scan of {name.replace(chr(39), '')}, in row 6")
+
+
+@pytest.mark.parametrize(
+    ("read", "left"), [(opens, "No such file or directory: '…'"), (names, "no scan of …, in row 6")]
+)
+def test_with_ids_only_the_data_in_an_exception_reaches_no_file(tmp_path, read, left):
     name = "O'Brien diagnosis.jpg"
 
     class Unreadable(torch.utils.data.Dataset):
@@ -280,8 +292,9 @@ def test_with_ids_only_what_an_exception_quotes_reaches_no_file(tmp_path):
             return 8
 
         def __getitem__(self, index):
-            return open(name) if index == 6 else tiny.causal_rows()[index]
+            return read(name) if index == 6 else tiny.causal_rows()[index]
 
     trainer = tiny.trainer(tmp_path, tiny.gpt2(), Unreadable(), unguarded(record="ids"), collator=PAD)
-    assert crash(trainer, FileNotFoundError).rows == [6]
+    diagnosis = crash(trainer, FileNotFoundError)
+    assert diagnosis.rows == [6] and diagnosis.failure.endswith(left)
     assert holding(files_in(tmp_path), "Brien") == []

@@ -16,7 +16,7 @@ from hf_sentinel.recording import moving
 from hf_sentinel.recording.folder import NAME, RunFolder
 from hf_sentinel.report import Finding
 from tests.support import counting, tiny
-from tests.support.marks import CORPUS, EMAIL, KEY, TOKENS, files_in, holding, pushed_from
+from tests.support.marks import CORPUS, EMAIL, KEY, TOKENS, files_in, holding, pushed_from, uploaded_from
 from tests.test_ranks import DDP, results
 
 pytestmark = pytest.mark.trainer
@@ -164,7 +164,7 @@ def test_a_cache_within_the_output_folder_is_not_uploaded_either(tmp_path, monke
     monkeypatch.setenv("HF_SENTINEL_CACHE", str(tmp_path / "cache"))
     interrupted(tmp_path)
     finish(tmp_path)
-    assert holding(pushed_from(tmp_path), *MARKS) == [] and holding(files_in(tmp_path / NAME), TOKENS)
+    assert holding(uploaded_from(tmp_path), *MARKS) == [] and holding(files_in(tmp_path / NAME), TOKENS)
 
 
 def test_the_cache_is_capped_and_the_oldest_go_first(tmp_path, cache, monkeypatch):
@@ -196,6 +196,21 @@ def test_a_push_during_the_run_takes_no_row_wherever_the_run_folder_lies(tmp_pat
     pushing().train()
     assert holding(files_in(tmp_path), *MARKS) == [] and diagnose(tmp_path / "records").status == "finished"
     assert not (tmp_path / "records/.cache").exists()
+
+
+def test_a_callback_may_upload_the_folder_when_training_ends(tmp_path, cache):
+    class Uploads(hf.TrainerCallback):
+        def on_train_end(self, *args, **kwargs):
+            assert holding(uploaded_from(tmp_path), *MARKS) == []
+            raise ConnectionError("the Hub is down")
+
+    interrupted(tmp_path)
+    with pytest.raises(ConnectionError):
+        trainer_of(tmp_path, marked(), Uploads(), counting.sentinel(diagnose=False)).train()
+    assert diagnose(tmp_path).diagnosis.failure == "ConnectionError: the Hub is down"
+    assert holding(files_in(tmp_path), TOKENS).count("ring.bin") == 2
+    finish(tmp_path)
+    assert holding(files_in(tmp_path), *MARKS) == []
 
 
 def test_a_pruned_trial_is_cleared_like_a_finished_one(tmp_path, cache):
@@ -258,10 +273,13 @@ def test_the_first_rank_may_upload_as_soon_as_it_has_finished(tmp_path, cache):
         torch.distributed.barrier()
         with pytest.raises(KeyboardInterrupt):
             trainer_of(tmp_path / "out", marked(), counting.sentinel(), Raises(KeyboardInterrupt), **DDP).train()
-        trainer_of(tmp_path / "out", marked(), counting.sentinel(), **DDP).train()
+        trainer = trainer_of(tmp_path / "out", marked(), counting.sentinel(run_dir=tmp_path / "out/records"), **DDP)
+        trainer.args.push_to_hub, trainer.push_in_progress = True, None
+        trainer.train()
         content = [path for path in files_in(tmp_path / "out") if path.name in ("ring.bin", "spares.bin")]
         return left, content
 
     first, second = results(tmp_path, train)
     assert first == ([], []) and second[0] == []
     assert holding(files_in(tmp_path / "out"), *MARKS) == []
+    assert len(list(tmp_path.glob("out/records/attempt-*/rank-*/ending.json"))) == 2

@@ -18,6 +18,12 @@ class Content:
         self._holds_rows = holds_rows
         self._recorder, self._ranks, self._site, self._attempt = recorder, ranks, recorder.site, recorder.attempt
 
+    def before_the_last_callbacks(self) -> None:
+        """One of them may upload the output folder. It may also fail, so nothing leaves that disk yet."""
+        with survived(f"{self._recorder.folder.path} may hold rows of your data until train() returns"):
+            if self._ranks.connected and self._is_first_on_its_disk():
+                self._site.clear(self._attempt, [], self._recorder.began, to_shelter=True)
+
     def after_finishing(self) -> None:
         def clear(at_work: list[Path]) -> Move:
             for rank in set(self._rank_folders()).difference(at_work):
@@ -31,7 +37,7 @@ class Content:
     def after_a_preflight_stop(self) -> None:
         self._move(lambda at_work: self._site.withdraw(self._attempt, at_work))
 
-    def after_failing(self) -> None:
+    def after_failing(self, *, tells: bool) -> None:
         """The record stays where it is, since the disk of the checkpoints may be the only one that survives."""
         recorder = self._recorder
         with survived("the record could not be tidied up"):
@@ -41,21 +47,25 @@ class Content:
                 moving.publish(self._attempt)
                 moving.publish_report(recorder.folder)
                 moving.keep_the_cap()
-            if self._ranks.leads and self._holds_rows and not self._site.passing:
+            if tells and self._holds_rows and not self._site.passing:
                 log.info(
-                    "%s holds rows of your data, for the diagnosis. Do not publish it before a run has finished there.",
+                    "%s holds rows of your data, for the diagnosis. Leave it out of any upload until a run has "
+                    "finished there.",
                     recorder.folder.path,
                 )
 
     def _rank_folders(self) -> list[Path]:
         return places.matching(self._attempt, "rank-*")
 
+    def _is_first_on_its_disk(self) -> bool:
+        return all(int(path.name.partition("-")[2]) >= self._ranks.rank for path in self._rank_folders())
+
     def _move(self, move: Callable[[list[Path]], Move]) -> None:
         """Ranks that end together leave it to the first on each disk, so that none has to wait for another."""
         with survived(f"{self._recorder.folder.path} may still hold rows of your data"):
             if not self._ranks.connected:
                 self._tell(move([record.path for record in living(self._attempt)]))
-            elif all(int(path.name.partition("-")[2]) >= self._ranks.rank for path in self._rank_folders()):
+            elif self._is_first_on_its_disk():
                 self._tell(move([]))
 
     def _tell(self, move: Move) -> None:

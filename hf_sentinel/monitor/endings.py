@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Literal, NoReturn
+from typing import Literal, NoReturn, TypeVar
 
 from hf_sentinel.contract import Contract
 from hf_sentinel.data.objects import whole_row
@@ -14,7 +14,7 @@ from hf_sentinel.diagnosis import verdicts
 from hf_sentinel.diagnosis.blamed_rows import BlamedRows
 from hf_sentinel.diagnosis.crash import first_crashes
 from hf_sentinel.diagnosis.post_mortem import AUTOMATIC_SECONDS, judge
-from hf_sentinel.failure import NON_FINITE_GRADIENTS, Failure
+from hf_sentinel.failure import NON_FINITE_GRADIENTS, Failure, only_written_words
 from hf_sentinel.messages import InputError, log, survived
 from hf_sentinel.monitor.config import Config
 from hf_sentinel.monitor.content import Content
@@ -30,6 +30,8 @@ from hf_sentinel.report.text import headline, shell_word
 from hf_sentinel.scan.examples import Describer, holds_text
 from hf_sentinel.scan.rereading import FIND_BY_CONTENT
 from hf_sentinel.scan.source_rows import lead_back
+
+T = TypeVar("T")
 
 
 class Endings:
@@ -107,6 +109,10 @@ class Endings:
         else:
             log.error("\n%s", report)
 
+    def around_the_last_callbacks(self, callbacks: Callable[..., T], *args: object, **kwargs: object) -> T:
+        self._content.before_the_last_callbacks()
+        return callbacks(*args, **kwargs)
+
     def finish(self) -> None:
         if self._passing:
             self._recorder.discard()
@@ -124,7 +130,7 @@ class Endings:
         if report.diagnosis is None and not self._passing:
             self._content.after_a_preflight_stop()
         else:
-            self._content.after_failing()
+            self._content.after_failing(tells=self._ranks.leads)
         self._ranks.any(False)
         raise SentinelError(report)
 
@@ -186,24 +192,28 @@ class Endings:
             return
         if not isinstance(error, Exception) or type(error).__name__ == "TrialPruned":
             recorder.end("interrupted")
-            # A search goes on to its end after it has pruned a trial.
-            self._content.after_finishing() if isinstance(error, Exception) else self._content.after_failing()
+            if isinstance(error, Exception):  # A search goes on to its end after it has pruned a trial.
+                self._content.after_finishing()
+            else:
+                self._content.after_failing(tells=self._ranks.leads)
             return
+        is_final = True
         with survived("the crash could not be diagnosed"), suppress(KeyboardInterrupt):
             failure = Failure.of(error)
             callers = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
             innermost = next((name for name in reversed(callers) if name in ("call_event", "evaluation_loop")), None)
             if failure.kind != "device" and innermost == "call_event":
                 recorder.mark("between steps")  # Another callback raised.
-            recorder.end("failed", failure.rewritten(unquoted_exception) if self._config.record == "ids" else failure)
-            if failure.kind == "peer" or (retried and failure.kind == "memory") or not recorder.working:
+            recorder.end("failed", _without_data(failure, error) if self._config.record == "ids" else failure)
+            is_final = not (failure.kind == "peer" or (retried and failure.kind == "memory"))
+            if not (is_final and recorder.working):
                 return
             report = self._diagnose(failure, replay=self._ranks.size == 1)
             self.save(report, on_any_rank=True)
             self.show(report)
             assert report.diagnosis
             error.add_note(f"hf-sentinel: {headline(report)}: {report.diagnosis.cause}\nreport: {recorder.report_path}")
-            self._content.after_failing()
+        self._content.after_failing(tells=is_final)
 
     def _diagnose(self, failure: Failure, *, replay: bool, all_ranks: bool = False) -> Report:
         recorder = self._recorder
@@ -236,3 +246,7 @@ class Endings:
                         texts = {name: value for name, value in row.items() if holds_text(str(name))}
                         quoted = describer.fill(Example(row=example.row), texts, None, finding.column).excerpt
                         example.excerpt = quoted or example.excerpt
+
+
+def _without_data(failure: Failure, error: BaseException) -> Failure:
+    return failure.rewritten(lambda message: only_written_words(unquoted_exception(message), error))

@@ -122,6 +122,7 @@ class TrainerRun:
         around(trainer, "training_step", self._training_step)
         around(trainer, "log", self._log)
         around(trainer, "save_model", self._recorder.around_a_save)
+        around(trainer.callback_handler, "on_train_end", self.attempt.endings.around_the_last_callbacks)
         around(trainer.accelerator, "backward", self._backward)
         if _RULE not in self._config.ignore:
             around(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)

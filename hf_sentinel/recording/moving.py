@@ -22,13 +22,14 @@ _NOTE = "What this attempt recorded of the data is not here. It is in hf-sentine
 class Move:
     """Afterwards the run folder holds no content of the attempts that were taken, even if the cache refused it."""
 
-    def __init__(self, output: Path) -> None:
+    def __init__(self, output: Path, *, to_shelter: bool = False) -> None:
+        """A file that goes `to_shelter` is only renamed, so it can still be written to."""
         self.destinations: set[Path] = set()
         """The folders that have received rows or excerpts."""
         self.problem: OSError | None = None
         """Why some content had to be deleted."""
         cache_is_published = places.private_records().resolve().is_relative_to(output.resolve())
-        self._private = places.sheltered if cache_is_published else places.cached
+        self._private = places.sheltered if to_shelter or cache_is_published else places.cached
 
     def take(self, attempt: Path, *, but: Collection[Path] = (), leaving_nothing: bool = False) -> None:
         """`but` are the folders of ranks that are still at work."""
@@ -75,7 +76,7 @@ class Move:
 
     def _move(self, path: Path, destination: Path, size: int) -> None:
         places.make_private(destination.parent)
-        if size > MOST_BYTES // 2:
+        if size > MOST_BYTES // 2 and self._private is places.cached:
             raise OSError(f"{path.name} is larger than half of the {MOST_BYTES >> 30} GB that the cache keeps")
         copied = path.stat().st_dev != destination.parent.stat().st_dev
         if copied and shutil.disk_usage(destination.parent).free < 2 * size:

@@ -235,10 +235,19 @@ class Recorder:
     def end(self, state: formats.State, failure: Failure | None = None) -> None:
         self._write_last_steps()
         failure = failure and replace(failure.rewritten(secrets.removed), stack=secrets.removed(failure.stack))
+        if state == "finished":
+            self._return_to_the_run_folder()
         self.write(formats.ENDING, Ending(state=state, time=time.time(), failure=failure))
         self._close()
         if state == "finished":
-            self.drop_needless(self.attempt / self.path.name)
+            self.drop_needless(self.path)
+
+    @_harmless
+    def _return_to_the_run_folder(self) -> None:
+        """Another rank may be removing the shelter."""
+        if self.path.parent != self.attempt:
+            self.path = self.attempt / self.path.name
+            places.make_private(self.path)
 
     def drop_needless(self, rank: Path) -> None:
         """Delete those files of a rank that only the diagnosis of a crash would need."""

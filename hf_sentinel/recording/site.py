@@ -46,12 +46,12 @@ class Site:
         """Trainer leaves out only what begins with an underscore at the top of the output folder."""
         return self._within_output is not None and not str(self._within_output).startswith("_")
 
-    def clear(self, attempt: Path, at_work: Collection[Path], began: float) -> Move:
+    def clear(self, attempt: Path, at_work: Collection[Path], began: float, *, to_shelter: bool = False) -> Move:
         """After a run has finished: take the content of every attempt that has ended out of the output folder.
 
-        `at_work` are those ranks of the attempt that have not finished, and `began` is when it did begin.
+        `at_work` are those ranks of the attempt that have not finished, and `began` is when it started.
         """
-        move = Move(self.output or self.folder.path)
+        move = Move(self.output or self.folder.path, to_shelter=to_shelter)
         found = moving.run_folders_in(self.output) if self.output else ()
         for folder in {one.path.resolve(): one for one in [*found, self.folder]}.values():
             for one in folder.attempts():
@@ -60,7 +60,8 @@ class Site:
                 elif _is_exposed(one) and not self._goes_on(one, began):
                     move.take(one)
             moving.publish_report(folder)
-        moving.keep_the_cap()
+        if not to_shelter:
+            moving.keep_the_cap()
         return move
 
     def _goes_on(self, attempt: Path, began: float) -> bool:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 REDACTED = "<redacted>"
 _WORD_ENDS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+")
@@ -36,6 +37,7 @@ def is_secret(name: str, value: object) -> bool:
     return _may_be_secret(words) and isinstance(value, str) and not _ORDINARY.fullmatch(value)
 
 
+@lru_cache(4096)
 def _words(name: str) -> str:
     return _WORD_ENDS.sub("_", name).lower()
 

@@ -30,9 +30,18 @@ def files_in(folder):
     return [path for path in Path(folder).rglob("*") if path.is_file() and path.name != "training_args.bin"]
 
 
+def uploaded_from(folder):
+    """The files that `upload_folder` would take now."""
+    files = files_in(folder)
+    return list(
+        filter_repo_objects(
+            files, ignore_patterns=DEFAULT_IGNORE_PATTERNS, key=lambda path: str(path.relative_to(folder))
+        )
+    )
+
+
 def pushed_from(folder):
     """The files that Trainer's `push_to_hub` would upload now."""
-    ignored = ["_*", "checkpoint-*", *DEFAULT_IGNORE_PATTERNS]
-    return list(
-        filter_repo_objects(files_in(folder), ignore_patterns=ignored, key=lambda p: str(p.relative_to(folder)))
-    )
+    return [
+        path for path in uploaded_from(folder) if not path.relative_to(folder).parts[0].startswith(("_", "checkpoint-"))
+    ]
