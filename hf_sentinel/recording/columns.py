@@ -99,8 +99,9 @@ def _experiment(
     """The columns that are read, those that Trainer removes before the collator, and whether the rows were taken."""
     if (collator := open_collator()) is None:
         return set(), set(), True
-    removes = isinstance(collator, RemoveColumnsCollator)
-    removed = {name for name in kinds if removes and isinstance(name, str) and name not in collator.signature_columns}
+    removed = set(kinds).difference(
+        collator.signature_columns if isinstance(collator, RemoveColumnsCollator) else kinds
+    )
 
     def outcome(*without: Column) -> bytes | str:
         rows = decode(content, tensors=True)
