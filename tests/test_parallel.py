@@ -36,7 +36,7 @@ def noted(self, index, load):
 scanner.Scanner._check = noted
 program()
 """
-WORDS = ["preflight", "data", "--vocab-size", "100", "--id-column", "id", "--format", "json"]
+WORDS = ["preflight", "data", "--vocab-size", "100", "--format", "json"]
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +57,8 @@ def scanners():
 
 
 def test_forks_give_the_same_report(cli):
-    result = forked()
-    assert (result.returncode, result.stdout, result.stderr) == (1, cli(*WORDS).stdout, "")
+    result = forked("pass", "--id-column", "id")
+    assert (result.returncode, result.stdout, result.stderr) == (1, cli(*WORDS, "--id-column", "id").stdout, "")
     assert len(scanners()) == 3 and "doc-47" in result.stdout
 
 

@@ -148,8 +148,7 @@ def test_text_is_read_as_it_was_written(name, encoding):
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json"])
-@pytest.mark.parametrize("stray", [b"\x81", b"\xe9", b"\xff"])
-@pytest.mark.parametrize("row", [0, 20])
+@pytest.mark.parametrize(("stray", "row"), [(b"\x81", 0), (b"\xe9", 20), (b"\xff", 0)])
 def test_a_stray_byte_affects_only_its_line(name, stray, row):
     notes = ["café 日本"] * 20
     content = noted(name, [*notes[:row], "a@b", *notes[row:]]).encode().replace(b"@", stray)

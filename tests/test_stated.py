@@ -132,6 +132,33 @@ def test_a_file_of_which_no_row_is_read_never_passes(cli, bert, content, said):
     assert result.exit_code == 2 and said in result.stderr
 
 
+def test_a_stream_alone_never_passes():
+    with pytest.raises(InputError, match="no row of the dataset was checked: reading a stream"):
+        preflight(iter([{"input_ids": [5]}]))
+
+
+@pytest.mark.parametrize(
+    "mistaken", [lambda rows: datasets.DatasetDict(train=rows), datasets.Dataset.to_pandas, datasets.Dataset.to_dict]
+)
+def test_a_table_in_place_of_rows_is_an_error_whose_fix_works(tmp_path, mistaken):
+    scope = {"datasets": datasets, "dataset": mistaken(datasets.Dataset.from_list(tiny.class_rows(8)))}
+
+    def trainer():
+        return hf.Trainer(
+            tiny.bert(),
+            hf.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, report_to=[], save_strategy="no"),
+            hf.DataCollatorWithPadding(tiny.tokenizer()),
+            scope["dataset"],
+        )
+
+    with pytest.raises(KeyError):
+        trainer().train()
+    [error] = preflight(trainer()).errors
+    assert f"a {type(scope['dataset']).__name__} is indexed by name" in error.message
+    exec(error.fix, scope)
+    assert trainer().train().global_step == 1
+
+
 def test_sound_rows_after_many_unreadable_ones_are_checked():
     name = write("a.csv", "text,label\n" + "w5,1\n" + "w5\n" * 60 + "w5,7\n" * 70)
     assert preflight(name, tokenizer=tiny.tokenizer(), num_labels=3).bad_rows() == list(range(1, 131))
@@ -152,6 +179,12 @@ def test_a_column_that_starts_late_is_checked(name, late):
     options = {"num_labels": 3} if "label" in late else {}
     report = preflight(write(name, rows) if name else rows, vocab_size=100, **options)
     assert errors(report) == {"null-value": list(range(1000)), "label-out-of-range": [1000]}
+
+
+def test_clean_does_not_drop_the_rows_that_lack_a_stray_column(cli):
+    name = write("a.jsonl", [{"input_ids": [5, 6]}] * 20 + [{"input_ids": [5, 6], "labels": [5, 6]}])
+    result = cli("clean", name, "-o", "b.jsonl")
+    assert result.exit_code == 2 and '20 of 21 rows in "train" have a null in "labels"' in result.stderr
 
 
 def test_a_late_column_that_the_users_code_makes_is_in_the_headline():
@@ -200,14 +233,21 @@ def test_too_much_text_is_refused_before_it_is_tokenized(name, where, row):
         preflight(write(name, rows), tokenizer=chat.tokenizer())
 
 
+def test_too_many_turns_are_refused():
+    rows = [*conversations(1), {"messages": chat.conversation(1) * 2049}]
+    with pytest.raises(InputError, match=r"a\.jsonl:2 has more than 4,096 turns"):
+        preflight(write("a.jsonl", rows), tokenizer=chat.tokenizer())
+
+
 def test_too_much_text_does_not_disturb_a_trainer():
     rows = [{"messages": [chat.user("a" * vocabulary.MAX_TEXT_BYTES)]}, {"messages": [chat.user("a")]}]
     found = {one.rule: one.rows for one in check_chats(datasets.Dataset.from_list(rows), chat.tokenizer()).findings}
     assert found == {"malformed-row": [0], "no-assistant-turn": [1]}
 
 
-def test_long_texts_are_tokenized_as_the_others_are():
-    tokenizer, rows = chat.tokenizer(), [["a b", "word " * 60_000], [], ["é"], ["word " * 60_000]]
+def test_long_texts_are_tokenized_as_the_others_are(monkeypatch):
+    monkeypatch.setattr(vocabulary, "_LONG_TEXT_BYTES", 10)
+    tokenizer, rows = chat.tokenizer(), [["a b", "word " * 9], [], ["é"], ["word " * 8, "word " * 7]]
     assert vocabulary.Vocabulary.of(tokenizer).encoded(rows) == [list(map(tokenizer.encode, row)) for row in rows]
 
 
@@ -221,7 +261,7 @@ def test_long_texts_are_tokenized_as_the_others_are():
     ],
 )
 def test_a_row_that_is_too_large_is_refused_with_its_line(name, form):
-    Path(name).write_text(form % (("a" * 1024 + "\n" * (name == "lines.csv")) * (text.MAX_LINE_BYTES // 1024)))
+    Path(name).write_text(form % (("a" * (text.MAX_LINE_BYTES // 16) + "\n" * (name == "lines.csv")) * 16))
     with pytest.raises(InputError, match=f"{name}:2 is longer than 16 MB"):
         preflight(name)
 

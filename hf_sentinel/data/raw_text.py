@@ -12,8 +12,8 @@ from hf_sentinel.data.chat.formats import shape_of
 from hf_sentinel.data.columns import LABEL_NAMES
 from hf_sentinel.data.layouts import Mix
 from hf_sentinel.data.ragged import Ragged
-from hf_sentinel.data.text import too_long
-from hf_sentinel.data.vocabulary import MAX_TEXT_BYTES, TooMuchText, Vocabulary
+from hf_sentinel.data.text import beyond_the_limit
+from hf_sentinel.data.vocabulary import TooMuchText, Vocabulary
 
 _USUAL = [
     ("text",), ("prompt", "completion"), ("prompt", "response"), ("question", "answer"),
@@ -134,7 +134,7 @@ class TextSplit(Split):
                     where = (
                         piece.source(row) or f"row {first_row() + row if piece.numbers is None else piece.numbers[row]}"
                     )
-                    raise too_long(f"the text of {where}", MAX_TEXT_BYTES) from None
+                    raise beyond_the_limit(f"the text of {where} {error.excess}") from None
                 piece = replace(piece, malformed={**piece.malformed, error.row: "too much text to tokenize again"})
 
     def _tokenized(self, piece: Piece) -> Piece:

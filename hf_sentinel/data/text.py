@@ -56,7 +56,11 @@ def blocks(path: Path, *, size: int = BLOCK_BYTES, longest_line: int = MAX_LINE_
 
 
 def too_long(where: str, limit: int = MAX_LINE_BYTES) -> InputError:
-    return InputError(f"{where} is longer than {limit >> 20:,} MB, the limit for one row. Split or remove that row.")
+    return beyond_the_limit(f"{where} is longer than {limit >> 20:,} MB")
+
+
+def beyond_the_limit(excess: str) -> InputError:
+    return InputError(f"{excess}, the limit for one row. Split or remove that row.")
 
 
 def _with_newlines(path: Path, size: int) -> Iterator[bytes]:

@@ -23,8 +23,8 @@ _one_long_text = threading.Lock()
 
 
 class TooMuchText(Exception):
-    def __init__(self, row: int) -> None:
-        self.row = row
+    def __init__(self, row: int, excess: str = f"is longer than {MAX_TEXT_BYTES >> 20} MB") -> None:
+        self.row, self.excess = row, excess
 
 
 def find_tokenizer(*holders: object) -> "PreTrainedTokenizerBase | None":
@@ -105,6 +105,11 @@ class Vocabulary:
                     ids += [one.ids for one in self.backend.encode_batch_fast(batch, add_special_tokens=special_tokens)]
         in_order = iter(ids)
         return [list(islice(in_order, len(row))) for row in rows]
+
+    def offsets(self, text: str, special_tokens: bool) -> list[tuple[int, int]]:
+        """The span of each token in the text."""
+        with _one_long_text if len(text) > _LONG_TEXT_BYTES else nullcontext():
+            return self.backend.encode(encodable(text), add_special_tokens=special_tokens).offsets
 
     def knows(self, token: object) -> bool:
         return isinstance(token, int) and 0 <= token < 1 << 32 and self.backend.id_to_token(token) is not None

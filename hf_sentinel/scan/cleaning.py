@@ -15,6 +15,8 @@ from hf_sentinel.scan.checker import Checker
 from hf_sentinel.scan.plan import ScanPlan
 from hf_sentinel.scan.roles import Roles, rows_chunk
 
+_MOSTLY_NULL = 0.9
+
 
 class LineCount(NamedTuple):
     """What became of the lines of some files."""
@@ -76,6 +78,12 @@ def _plan_split(plan: ScanPlan, report: Report, name: str, repair: bool, strict:
         worst = max((one for one in findings if one.severity == "error" or strict), key=lambda one: one.count)
         hint = "Try --repair, or" if not repair and tokenized and rule_named(worst.rule).repairs else "Fix"
         raise InputError(f'every row of "{name}" would be dropped: {worst.message}. {hint}: {worst.fix}')
+    for finding in findings:
+        if finding.rule == "null-value" and finding.count > _MOSTLY_NULL * total:
+            raise InputError(
+                f"{finding.message}, so the fault is that column's. "
+                "Fill it in, or take it out of the few rows that have it."
+            )
     _account(split, changes)
     return changes
 

@@ -87,7 +87,7 @@ def first_batches(
     if read and not copies:  # Each batch may hold a bad row.
         copies = [row for row in map(loading.row, read[:_ROWS]) if not isinstance(row, Unreadable)]
         if not copies:
-            raise Unchecked(_mistaken_for_rows(given) or "none of its first rows could be read ahead")
+            raise Unchecked(mistaken_for_rows(given) or "none of its first rows could be read ahead")
     found.trials = _trials(loading, copies, found.samples) if loading.collator and copies else []
     found.head = list(_head(copies))
     found.seconds_per_row = reading / max(len(read), 1)
@@ -95,7 +95,7 @@ def first_batches(
     return found
 
 
-def _mistaken_for_rows(given: object) -> str | None:
+def mistaken_for_rows(given: object) -> str | None:
     """A DatasetDict, a data frame or a slice of a Dataset."""
     if not hasattr(given, "keys"):
         return None

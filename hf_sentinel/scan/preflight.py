@@ -20,6 +20,7 @@ from hf_sentinel.scan.scanner import Scanner
 from hf_sentinel.scan.source_rows import OWN_LOADER, lead_back
 from hf_sentinel.scan.stated import surplus_classes
 from hf_sentinel.scan.tally import Totals
+from hf_sentinel.scan.unread import refuse_if_unread, tables_for_rows
 
 
 def run_preflight(plan: ScanPlan) -> Report:
@@ -49,7 +50,7 @@ def run_preflight(plan: ScanPlan) -> Report:
         if plan.in_run and not (look and look.outline.numbers_lost):
             _add_chats(plan, name, deadline, report)
     report.findings += plan.ranks.first(partial(_reviewed, plan, scans))
-    report.findings += plan.ranks.first(partial(surplus_classes, plan))
+    report.findings += plan.ranks.first(partial(surplus_classes, plan)) + tables_for_rows(plan)
     if plan.in_run:
         _add_trials(plan, report)
     present = {role for name in plan.splits for role in plan.roles(name)}
@@ -66,6 +67,7 @@ def run_preflight(plan: ScanPlan) -> Report:
         report.notes.append("the labels are names, to be encoded with the text")
     if not plan.collates and report.findings:
         report.notes.append("rows were judged as stored; a collator that truncates or masks may mend some")
+    refuse_if_unread(plan, report)
     report.findings = _without_repeats(report.findings)
     lead_back(report, _sources(plan), partial(_stored_rows, plan), contract)
     report.notes = list(dict.fromkeys(report.notes))

@@ -113,8 +113,8 @@ class RawText:
         sources = self._chosen or max(map(text_columns, records), key=len)
         if not sources:
             raise InputError(
-                f"the dataset has neither input_ids nor text, only {listed(self._split.columns)}. "
-                "Use --column ROLE=NAME."
+                f"the first rows hold neither input_ids nor text in any of the columns {listed(self._split.columns)}. "
+                "Fill them in, or use --column ROLE=NAME."
             )
         if contract.model and contract.task == "seq2seq" and len(sources) > 1 and not self._label:
             return {"input_ids": sources[:-1], "labels": sources[-1:]}

@@ -8,9 +8,11 @@ from hf_sentinel.data.base import Record
 from hf_sentinel.data.chat.formats import Format, with_lists
 from hf_sentinel.data.chat.template import ChatTemplate, Fate, Rendered, outline_of
 from hf_sentinel.data.chat.turns import Turn, Unreadable, template_arguments, turns_of
-from hf_sentinel.data.vocabulary import Vocabulary, encodable
+from hf_sentinel.data.vocabulary import TooMuchText, Vocabulary
 from hf_sentinel.messages import one_line
 
+MAX_TURNS = 4096
+"""The time to find what a template does with each turn grows with the square of their number."""
 _OTHER_WORDS = "\ue000"
 
 
@@ -67,6 +69,11 @@ class Encoder:
         self._adds_special_tokens = not (form.conversational and template.is_real)
 
     def encode(self, records: Sequence[Record]) -> list[Chat]:
+        for row, record in enumerate(records):
+            if any(
+                isinstance(turns := record.get(name), list) and len(turns) > MAX_TURNS for name in self.format.columns
+            ):
+                raise TooMuchText(row, f"has more than {MAX_TURNS:,} turns")
         drafts = [self._draft(with_lists(record)) for record in records]
         ids = self.vocabulary.encoded([draft.texts for draft in drafts], self._adds_special_tokens)
         return list(map(self._finished, drafts, ids))
@@ -84,8 +91,7 @@ class Encoder:
 
     def offsets(self, side: Side) -> list[tuple[int, int]]:
         """The span of each token in the rendered text."""
-        text = encodable(side.rendered.text)
-        return self.vocabulary.backend.encode(text, add_special_tokens=self._adds_special_tokens).offsets
+        return self.vocabulary.offsets(side.rendered.text, self._adds_special_tokens)
 
     def loss(self, chat: Chat, side: Side, index: int, limit: int | None) -> Literal["wholly", "partly", ""]:
         """How much of a turn, with the token that ends it, is lost in a cut to `limit` tokens."""
