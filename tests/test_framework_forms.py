@@ -96,6 +96,24 @@ def test_the_fix_leaves_real_end_and_start_tokens_attended(pad, ids, mask):
     assert scope["dataset"][0]["attention_mask"] == mask
 
 
+class Lazy(torch.utils.data.Dataset):
+    """Like ms-swift's, it makes each row when asked, so it is scanned in small pieces."""
+
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, index):
+        return {"input_ids": [5 + index] * (self.lengths[index] - 1) + [EOS]}
+
+
+@pytest.mark.parametrize(("longest", "found"), [(27, []), (7, ["truncated-rows"])])
+def test_rows_were_not_cut_at_a_length_that_another_row_exceeds(longest, found):
+    assert rules_for(Lazy([24, 9, 24, 11, 24, 13, 6, longest]), PAD) == found
+
+
 def unended(template):
     made = chat.tokenizer(template)
     made.add_tokens(["<|user|>", "<|assistant|>", "<|system|>", "[INST]", "[/INST]"], special_tokens=True)

@@ -1,8 +1,9 @@
 """Many rows stop at exactly the same round length, so they were probably cut there.
 
 The end of the text is lost, often the answer or the EOS token. It is reported from three rows and 1% of a split,
-when that length is more common than the four just below it together. Packs, blocks of one length and the windows
-of question answering are exempt. Where the trainer cuts the rows itself, only its own length counts.
+when no row is longer and that length is more common than the four just below it together. Packs, blocks of one
+length and the windows of question answering are exempt. Where the trainer cuts the rows itself, only its own length
+counts.
 
 Fix: raise `max_length`, or split long texts.
 """
@@ -12,6 +13,9 @@ from collections.abc import Iterable, Mapping
 from hf_sentinel.contract import Contract, tasks
 from hf_sentinel.data.columns import IGNORED
 from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, quoted, rows_where
+
+_REACH = "up to "
+"""Marks the longest row of each piece. Rows were not cut at a length that a row of another piece exceeds."""
 
 
 class TruncatedRows(Rule):
@@ -28,10 +32,13 @@ class TruncatedRows(Rule):
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
         values = chunk[column]
         longest = values.longest
-        if longest < 16 or (longest % 8 and longest % 10 and longest != contract.tokens.max_length):
+        if longest < 16:
             return ()
+        reach = Hit(values.lengths.argmax(keepdims=True), variant=f"{_REACH}{longest}")
+        if longest % 8 and longest % 10 and longest != contract.tokens.max_length:
+            return [reach]
         if contract.cut_length not in (None, longest) or 200 * (values.lengths == longest).sum() < len(values):
-            return ()
+            return [reach]
         masked = column == "input_ids" and chunk.has("attention_mask")
         padding, pad = (chunk["attention_mask"], 0) if masked else (values, IGNORED)
         # Zero to five, which is all that matters of how much shorter a row really is.
@@ -39,15 +46,13 @@ class TruncatedRows(Rule):
             longest - values.lengths + sum(padding.holds(end, pad) for end in (0, 1, 2, 3, 4, -1, -2, -3, -4, -5))
         )
         near = (short_by > 0) & (short_by < 5)
-        return [*rows_where(short_by == 0, variant=str(longest)), *rows_where(near, variant=f"near {longest}")]
+        return [reach, *rows_where(short_by == 0, variant=str(longest)), *rows_where(near, variant=f"near {longest}")]
 
     def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:
         blocks = min(0.98 * rows, rows - 1)  # A corpus that is cut into blocks leaves a remainder.
-        return [
-            length
-            for length, count in counts.items()
-            if length.isdigit() and max(3, 0.01 * rows, counts.get(f"near {length}", 0) + 1) <= count < blocks
-        ]
+        longest = max(int(variant.split()[-1]) for variant in counts)
+        fewest = max(3, 0.01 * rows, counts.get(f"near {longest}", 0) + 1)
+        return [str(longest)] if fewest <= counts.get(str(longest), 0) < blocks else []
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:
         problem = f"exactly {int(seen.variant):,} tokens in {quoted(seen.stored)} and were probably cut there"
