@@ -1,5 +1,5 @@
 # `make test-frameworks` runs real training frameworks, each in an environment of its own.
-FRAMEWORKS ?= llamafactory swift axolotl
+FRAMEWORKS ?= llamafactory swift axolotl unsloth
 export FRAMEWORK_VENVS ?= $(CURDIR)
 
 .PHONY: test-frameworks

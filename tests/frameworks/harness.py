@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -48,9 +49,9 @@ class Run:
         return Report.from_json((self.output / "_sentinel/report.json").read_text())
 
     @property
-    def said(self):
-        """The first line of each of Sentinel's messages."""
-        return [line.partition("hf-sentinel:")[2].strip() for line in self.log.splitlines() if "hf-sentinel:" in line]
+    def warnings(self):
+        """The first line of each of Sentinel's, in its own format or in that of the framework's logging."""
+        return re.findall(r"(?:hf-sentinel:|\bhf_sentinel\b).*", self.log)
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Framework:
         return folder
 
     def run(self, recipe, output, resume=None, *, under=(), status=0):
-        variables = os.environ | _OFFLINE | {"HF_HOME": str(self.folder / "hub")}
+        variables = os.environ | _OFFLINE | {"HF_HOME": str(self.folder / "hub"), "HF_SENTINEL_VERBOSITY": "warning"}
         variables["PATH"] = f"{self.environment / 'bin'}{os.pathsep}{variables['PATH']}"
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling the libraries takes longer than a run.
         settings = self.recipes[recipe] | {"output_dir": str(output)}
@@ -105,9 +106,9 @@ class Framework:
         resume = self.plain(recipe).output / f"checkpoint-{SAVED_AT}" if resumes else None
         run = self.watched(recipe, folder / "watched", resume)
         report = run.report
-        assert report.status == "finished"
-        assert [finding.rule for finding in report.findings] == list(true_findings), report
-        assert len(run.said) == 1, run.said  # The result of the preflight.
+        assert report.status == "finished" and (report.splits or report.gaps), report
+        assert {finding.rule for finding in report.findings} == set(true_findings), report
+        assert len(run.warnings) == bool(true_findings), run.warnings
         assert "make the Sentinel first" not in str(report), report
         # Most resumed runs end as the uninterrupted one does, which spares a plain resumed run.
         assert run.outcome == self.plain(recipe).outcome or run.outcome == self.plain(recipe, resume).outcome
