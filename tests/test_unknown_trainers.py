@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ import transformers as hf
 import trl
 from datasets import Dataset
 
-from hf_sentinel import Sentinel, preflight
+from hf_sentinel import Sentinel, SentinelError, diagnose, preflight
 from tests.support import chat, preference, tiny
 from tests.support.kinds import NEW_TRL
 
@@ -62,6 +63,8 @@ def built(monkeypatch, build, *, watched):
 def assert_no_number(report):
     (error,) = report.errors
     assert error.source_rows is None and error.examples[0].excerpt and "filter" not in error.fix
+    for page in (str(report), report.to_html()):
+        assert "train[?]" in page and not re.search(r"train\[\d|rows? \d|= rows:|<dt>(rows|suspects)", page), page
 
 
 @pytest.mark.parametrize("watched", [True, False])
@@ -80,6 +83,16 @@ def test_a_constructor_that_keeps_the_dataset_gets_the_number(tmp_path, monkeypa
         monkeypatch, lambda: tiny.trainer(tmp_path, tiny.llama(), rows(), trainer_class=kind), watched=watched
     )
     assert preflight(trainer).bad_rows(source=True) == [BAD]
+
+
+@pytest.mark.parametrize(("guard", "raised"), [(True, SentinelError), (False, IndexError)])
+def test_a_verdict_gets_no_number_either(tmp_path, guard, raised):
+    sentinel = Sentinel(preflight=False, guard=guard)
+    with pytest.raises(raised):
+        tiny.trainer(tmp_path, tiny.llama(), rows(), sentinel, trainer_class=FiltersFirst).train()
+    report = diagnose(tmp_path)
+    assert report.diagnosis.verdict == "bad-sample"
+    assert_no_number(report)
 
 
 def test_a_dataset_that_the_user_assigns_is_theirs(tmp_path):
@@ -163,3 +176,4 @@ def test_a_stream_that_was_not_read_is_a_gap(tmp_path):
     stream = Dataset.from_list(rows()).to_iterable_dataset()
     report = preflight(tiny.trainer(tmp_path, tiny.llama(), stream, max_steps=2))
     assert 'no row of the stream "train" was read ahead' in report.gaps
+    assert "no errors" not in str(report) and "no row was checked" in str(report)

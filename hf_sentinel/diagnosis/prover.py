@@ -9,7 +9,7 @@ from hf_sentinel.diagnosis.proof import Proof, Reproduction
 from hf_sentinel.diagnosis.replay import Replay
 from hf_sentinel.diagnosis.stream import before_the_climb, broken_weights, history_of, updates_before
 from hf_sentinel.diagnosis.trial import History, Result, Row, Trial
-from hf_sentinel.messages import InputError, counted, listed
+from hf_sentinel.messages import InputError, counted
 from hf_sentinel.probe.worker import ProbeDied, ProbeError
 from hf_sentinel.recording.formats import Batch
 
@@ -175,13 +175,12 @@ class Prover:
         return self._with_rows(trial._replace(rows=tuple(found.items[: 1 if found.kind == "each" else None])), found)
 
     def _with_rows(self, trial: Trial, found: Conviction[Row]) -> Proof:
-        names = listed(map(self._replay.row_id, found.items))
         evidence = ["a control batch of the same size passes"] if found.control else []
         if found.kind == "each":
-            each = f"row {names} fails" if len(found.items) == 1 else f"rows {names} each fail"
+            each = "the row fails" if len(found.items) == 1 else "the rows each fail"
             evidence += [f"{each} alone and among control rows, and with control rows in their place the batch passes"]
             return Proof(verdict="bad-sample", evidence=evidence, trial=trial, rows=found.items, control=found.control)
-        evidence.append(f"rows {names} fail together, and pass with any one of them left out")
+        evidence.append("the rows fail together, and pass with any one of them left out")
         if found.controls_failed:
             evidence.append(f"{counted(found.controls_failed, 'control batch')} of other rows failed in the same way")
         cause = "the set-up is at fault, not these rows: other rows fail together in the same way"

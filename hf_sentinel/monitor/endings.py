@@ -148,7 +148,6 @@ class Endings:
             if in_data and not rows and not unsteady
             else []
         )
-        evidence += ["the rows are numbered as in the loader's own dataset"] if tap.numbers_lost and rows else []
         evidence += [f"a resumable checkpoint is in {checkpoint}"] if checkpoint else []
         diagnosis = Diagnosis(
             verdict="bad-sample" if in_data else "bad-setup",

@@ -114,7 +114,7 @@ def _table(events: list[Event], findings: Mapping[int, Finding]) -> str:
     for event in events:
         rows, finding = listed(event.rows, _MOST_ROWS), findings.get(event.step) if event.spiked else None
         if finding and finding.rows:
-            proven = listed(finding.source_rows or finding.rows, _MOST_ROWS)
+            proven = listed(["?"] if finding.unnumbered else finding.source_rows or finding.rows, _MOST_ROWS)
             rows = f'<a href="#{finding_anchor(event.step)}">{proven} (proven)</a>, among {rows}'
         cells = f"<td>{event.step:,}</td><td>{html.escape(event.told)}</td><td>{rows}</td>"
         lines.append(f'<tr id="{_event_anchor(event)}">{cells}</tr>')

@@ -55,6 +55,8 @@ class Finding:
     suspects: list[int] = field(default_factory=list)
     """The rows of that step, for as long as none of them is proven to be the cause."""
     evidence: list[str] = field(default_factory=list)
+    unnumbered: bool = False
+    """Its numbers are a trainer's own and cannot be led back to the user's, so none of them is printed."""
 
     def __post_init__(self) -> None:
         # Not a field: a stored report lists the first rows only.
@@ -121,6 +123,7 @@ class Diagnosis:
     checkpoint: str | None = None
     reproducer: str | None = None
     probes: int = 0
+    unnumbered: bool = False
 
 
 @dataclass(kw_only=True, repr=False)

@@ -92,7 +92,7 @@ def _finding(finding: Finding) -> str:
     examples = "".join(f"<p>{_text(location(finding, one))}</p>{_excerpt(one)}" for one in finding.examples)
     facts = {
         "rows": row_list(finding, 30),
-        "suspects": listed(finding.suspects, 64),
+        "suspects": "" if finding.unnumbered else listed(finding.suspects, 64),
         "evidence": "<br>".join(map(_text, finding.evidence)),
         "limit": _text(finding.limit or ""),
         "fix": _code(finding.fix),
@@ -112,7 +112,7 @@ def _diagnosis(diagnosis: Diagnosis) -> str:
         "cause": _text(diagnosis.cause),
         "failure": _text(diagnosis.failure or ""),
         "evidence": "<br>".join(map(_text, diagnosis.evidence)),
-        "suspects": listed(diagnosis.suspects, 64),
+        "suspects": "" if diagnosis.unnumbered else listed(diagnosis.suspects, 64),
         "stack": _code(diagnosis.stack or ""),
         "reproduce": _code(f"python {shell_word(diagnosis.reproducer)}" if diagnosis.reproducer else ""),
         "next": _code(diagnosis.next),

@@ -47,8 +47,10 @@ def headline(report: Report) -> str:
     warnings = len(report.findings) - len(report.errors)
     text = counted(len(report.errors), "error") if report.errors else "no errors"
     text += f", {counted(warnings, 'warning')}" if warnings else ""
-    if report.splits:
-        checked, rows = sum(split.checked for split in report.splits), sum(split.rows for split in report.splits)
+    checked, rows = sum(split.checked for split in report.splits), sum(split.rows for split in report.splits)
+    if not (checked or report.errors or report.status) and (report.splits or report.gaps):
+        return "; ".join([text.replace("no errors", "no row was checked"), *report.gaps])
+    if checked:
         text += f" in {checked:,} of {counted(rows, 'row')}" if checked < rows else f" in {counted(rows, 'row')}"
     if report.status:
         text = f"the run {_STATUS[report.status]}: {text}"
@@ -68,7 +70,8 @@ _STATUS = {
 
 def blame(diagnosis: Diagnosis) -> str:
     """Who is blamed, and when."""
-    text = listed(f"{diagnosis.split}[{row}]" for row in diagnosis.source_rows or diagnosis.rows) or "no row is blamed"
+    rows = ["?"] if diagnosis.unnumbered and diagnosis.rows else diagnosis.source_rows or diagnosis.rows
+    text = listed(f"{diagnosis.split}[{row}]" for row in rows) or "no row is blamed"
     if diagnosis.column:
         text += f', column "{diagnosis.column}"'
     if diagnosis.position is not None:
@@ -82,7 +85,7 @@ def blame(diagnosis: Diagnosis) -> str:
 
 def location(finding: Finding, example: Example) -> str:
     names = [f"{key}: {value}" for key, value in example.ids.items()] + ([example.source] if example.source else [])
-    row = example.row if example.source_row is None else example.source_row
+    row = example.row if example.source_row is None and not finding.unnumbered else example.source_row
     names = [name for name in names if name != f"row {row} of your dataset"]
     text = f"{finding.split}[{'?' if row is None else row}]" + (f" ({listed(names)})" if names else "")
     text += f', column "{finding.column}"' if finding.column else ""
@@ -91,7 +94,7 @@ def location(finding: Finding, example: Example) -> str:
 
 def row_list(finding: Finding, most: int) -> str:
     """In the user's numbers, where they are known."""
-    rows = finding.source_rows or finding.rows
+    rows = [] if finding.unnumbered else finding.source_rows or finding.rows
     count = len(rows) if len(rows) < MAX_LISTED_ROWS and rows != finding.rows else max(finding.count, len(rows))
     return listed(rows[:most], most) + (f", … ({count:,} in all)" if rows and count > most else "")
 
@@ -142,7 +145,7 @@ class _Page:
                 self.excerpt(example, finding.severity)
         if rows := row_list(finding, 10):
             self.labelled("   = rows:  ", rows)
-        if finding.suspects:
+        if finding.suspects and not finding.unnumbered:
             self.labelled("   = among: ", listed(finding.suspects, 32))
         for index, item in enumerate(finding.evidence):
             self.labelled("   = shown: " if index == 0 else "   =        ", item)
@@ -179,7 +182,7 @@ class _Page:
             self.labelled("   = failure:  ", diagnosis.failure)
         for index, item in enumerate(diagnosis.evidence):
             self.labelled("   = evidence: " if index == 0 else "   =           ", item)
-        if diagnosis.suspects:
+        if diagnosis.suspects and not diagnosis.unnumbered:
             self.labelled("   = suspects: ", listed(diagnosis.suspects, 32))
         if diagnosis.stack:
             self.labelled("   = stack:    ", textwrap.dedent(diagnosis.stack).strip(), wrap=False)

@@ -174,8 +174,6 @@ def _summarise(plan: ScanPlan, name: str, totals: Totals, report: Report) -> Non
     elif totals.rows < rows:
         why = "time ran out (scan_seconds)"
         report.notes.append(f'{totals.rows:,} of {rows:,} rows in "{name}" were scanned, as {why}{rest}')
-    if look and look.outline.numbers_lost:
-        report.notes.append(f'the loader of "{name}" reads a dataset of its own, and row numbers index that one')
     for late, where in totals.late_columns.items():
         report.gaps.append(f'"{late}" was not checked, as the first rows of "{name}" lack it and {where} has it')
     for heavy, checked in totals.heavy_rows.items():

@@ -11,6 +11,7 @@ from hf_sentinel.data.origin import Origin, Source
 from hf_sentinel.messages import listed
 from hf_sentinel.probe.source_lines import lines_in
 from hf_sentinel.report import Diagnosis, Example, Finding, Report
+from hf_sentinel.rules import all_rules
 from hf_sentinel.rules.base import drop_rows
 from hf_sentinel.scan.examples import Describer
 from hf_sentinel.scan.guilty_parts import Guilty, guilty_parts
@@ -29,6 +30,8 @@ def lead_back(report: Report, sources: Mapping[str, Source], read: Read, contrac
             finding.set_source_rows([])
     if (diagnosis := report.diagnosis) and not diagnosis.rows and diagnosis.source_rows is None:
         diagnosis.source_rows = []
+    if any(source.lost for source in sources.values()):
+        _forget_twins(report.findings)
     for split, source in sources.items():
         way_back = _WayBack(split, source, read, contract or Contract())
         for finding in (finding for finding in report.findings if finding.split == split):
@@ -48,6 +51,9 @@ class _WayBack:
 
     def finding(self, finding: Finding) -> None:
         finding.fix = self._source.fixes.get(finding.fix, finding.fix)
+        if self._source.lost and finding.suspects:
+            finding.unnumbered = True
+            self._say_lost(self._source.lost)
         if finding.source_rows is not None:
             return
         origin = self._source.origin
@@ -107,14 +113,13 @@ class _WayBack:
 
     def _give_up(self, finding: Finding, reason: str) -> None:
         self._say_lost(reason)
+        finding.unnumbered = True
         reads_columns = finding.fix.startswith("dataset = ") and self._source.lost != OWN_LOADER.lost
         if reads_columns or "with_indices" in finding.fix:
             finding.fix = _BY_CONTENT
 
     def _say_lost(self, reason: str) -> None:
-        self.notes.append(
-            f'these numbers for "{self._split}" are not those of your dataset, and cannot be led back, as {reason}'
-        )
+        self.notes.append(f'rows of "{self._split}" cannot be led back to your dataset and get no number, as {reason}')
 
     def add_lines(self, findings: Sequence[Finding]) -> None:
         examples = [one for finding in findings if finding.split == self._split for one in finding.examples]
@@ -129,6 +134,7 @@ class _WayBack:
         source, origin = self._source, self._source.origin
         diagnosis.next = source.fixes.get(diagnosis.next, diagnosis.next)
         if source.lost and (diagnosis.rows or diagnosis.suspects):
+            diagnosis.unnumbered = True
             self._say_lost(source.lost)
         if origin is not None and diagnosis.suspects:
             theirs = sorted({owner for row in diagnosis.suspects for owner in origin.owners(row)})
@@ -139,6 +145,7 @@ class _WayBack:
         blamed = set(diagnosis.rows)
         findings = [one for one in errors if one.split == self._split and blamed.intersection(one.all_rows)]
         if any(finding.all_source_rows is None for finding in findings):
+            diagnosis.unnumbered = True
             return
         narrowed = {int(row) for finding in findings for row in _source_rows(finding)}
         rows: set[int] = set()
@@ -147,11 +154,16 @@ class _WayBack:
             rows.update(narrowed.intersection([*owners, *(origin.lenders(row) if origin else [])]) or owners)
         diagnosis.source_rows = sorted(rows)
         if diagnosis.source_rows != diagnosis.rows:
-            diagnosis.evidence.insert(
-                0, f"the trainer has renumbered your rows; its own are {listed(diagnosis.rows)}, as used below"
-            )
+            diagnosis.evidence.insert(0, f"the trainer has renumbered your rows; its own are {listed(diagnosis.rows)}")
         if diagnosis.column and (column := next((one for one in findings if one.examples), None)):
             diagnosis.column = column.column
+
+
+def _forget_twins(findings: Sequence[Finding]) -> None:
+    """An example of equal rows names its twin by number, which may be in any split."""
+    for finding in findings:
+        for example in finding.examples if getattr(all_rules().get(finding.rule), "needs_hashes", False) else ():
+            example.detail = ""
 
 
 def _identity(finding: Finding) -> object:

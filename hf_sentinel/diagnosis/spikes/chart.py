@@ -16,7 +16,7 @@ def chart_of(stretches: list[Stretch]) -> Chart | None:
     for stretch in stretches:
         spikes, skipped = {spike.step: spike for spike in stretch.spikes}, defaultdict(list)
         for spike in spikes.values():
-            rows = spike.rows if spike.source_rows is None else spike.source_rows
+            rows = spike.source_rows or []
             values = {str(excess.measure): excess.value for excess in spike.excesses}
             events.append(Event(spike.step, what_happened(spike), rows, values, spike.skipped))
         for skip in stretch.skips:
