@@ -1,4 +1,4 @@
-"""`run --rehearse` meets at once what a run would meet late, and leaves nothing but its report."""
+"""`run --rehearse` meets at once what a run would meet late, and leaves nothing behind."""
 
 import os
 import re
@@ -14,15 +14,15 @@ import torch
 import transformers as hf
 from datasets import Dataset
 
-from hf_sentinel import Sentinel
+from hf_sentinel import Sentinel, diagnose
+from hf_sentinel.supervisor.shield import seccomp
 from tests.support import faults, kinds, late, tiny
 from tests.support.late import LONG_ROW, detail, note, notes, stages
-from tests.support.processes import free_port, in_child, run
+from tests.support.processes import free_port, in_child
 from tests.support.supervised import use_as_command
 
 pytestmark = pytest.mark.trainer
 slow = pytest.mark.slow
-RANKS = [1, pytest.param(2, marks=slow)]
 STAGES = [
     "preflight", "costliest-batch", "short-batch", "ordinary-steps", "evaluation", "save", "load", "disk", "time",
     "memory",
@@ -58,7 +58,7 @@ def noting_batches(trainer):
     return trainer
 
 
-@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_sound_script_passes_on_its_worst_batches_and_ends_in_train(tmp_path, rehearse, ranks):
     def script():
         evaluate = late.rows(long=29)
@@ -81,8 +81,7 @@ def test_a_sound_script_passes_on_its_worst_batches_and_ends_in_train(tmp_path, 
     assert any([4, 29] in notes(tmp_path / "eval", rank) for rank in range(ranks))
 
 
-@pytest.mark.parametrize("ranks", RANKS)
-@slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_the_row_that_exhausts_memory_is_named_with_a_batch_size_that_fits(rehearse, for_real, ranks):
     report = rehearse(lambda: late.with_a_long_row().train(), ranks)
     found = report.diagnosis
@@ -93,7 +92,6 @@ def test_the_row_that_exhausts_memory_is_named_with_a_batch_size_that_fits(rehea
     assert for_real(lambda: late.with_a_long_row(**advised, **late.NOTHING_LATE).train()) == 0
 
 
-@slow
 def test_a_row_too_long_for_any_batch_gets_a_length_that_fits(rehearse, for_real):
     def cut():
         trainer = late.with_a_long_row(5000)
@@ -106,7 +104,6 @@ def test_a_row_too_long_for_any_batch_gets_a_length_that_fits(rehearse, for_real
     assert "tried on these rows, a batch of 1 does not fit" in found.evidence and for_real(cut) == 0
 
 
-@slow
 def test_an_evaluation_that_exhausts_memory_gets_its_own_batch_size(rehearse, for_real):
     def script(per_device_eval_batch_size=24):
         late.limit_memory()
@@ -119,12 +116,10 @@ def test_an_evaluation_that_exhausts_memory_gets_its_own_batch_size(rehearse, fo
     assert for_real(script) == 1 and for_real(lambda: script(size)) == 0
 
 
-@slow
 def test_a_trainer_that_finds_its_own_batch_size_passes(rehearse):
     assert rehearse(lambda: late.with_a_long_row(auto_find_batch_size=True).train()).ok
 
 
-@slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_metrics_that_raise(rehearse, ranks):
     report = rehearse(lambda: late.with_broken_metrics().train(), ranks)
@@ -133,8 +128,7 @@ def test_metrics_that_raise(rehearse, ranks):
     assert stages(report)["evaluation"] == "problem" and "late.py" in found.stack
 
 
-@pytest.mark.parametrize("ranks", RANKS)
-@slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_save_that_fails(rehearse, ranks):
     report = rehearse(lambda: late.that_cannot_save().train(), ranks)
     found = report.diagnosis
@@ -142,13 +136,11 @@ def test_a_save_that_fails(rehearse, ranks):
     assert (stages(report)["evaluation"], stages(report)["save"]) == ("ok", "problem")
 
 
-@slow
 @pytest.mark.parametrize("build", [late.with_a_long_row, late.with_broken_metrics, late.that_cannot_save])
 def test_those_scripts_do_die_without_a_rehearsal(for_real, build):
     assert for_real(lambda: build().train()) == 1
 
 
-@slow
 def test_an_unscheduled_save_is_tried_only_if_the_script_has_one(rehearse):
     def saves():
         (trainer := late.that_cannot_save(save_strategy="no")).train()
@@ -159,13 +151,11 @@ def test_an_unscheduled_save_is_tried_only_if_the_script_has_one(rehearse):
     assert report.ok and stages(report)["save"] == "unchecked"
 
 
-@slow
 def test_a_best_metric_that_is_not_computed(rehearse):
     found = rehearse(lambda: late.trainer(load_best_model_at_end=True, metric_for_best_model="f1").train()).diagnosis
     assert found.verdict == "bad-setup" and "eval_f1" in found.cause
 
 
-@slow
 @pytest.mark.parametrize("need", ["every row", "a rare row"])
 def test_metrics_that_need_the_whole_split_are_no_failure(rehearse, need):
     def metrics(output):
@@ -181,7 +171,6 @@ def test_metrics_that_need_the_whole_split_are_no_failure(rehearse, need):
     assert rehearse(script).ok
 
 
-@slow
 def test_predictions_that_would_outgrow_memory_are_a_warning_whose_fix_works(rehearse, for_real):
     def script(**extra):
         late.limit_memory()
@@ -198,7 +187,6 @@ def test_predictions_that_would_outgrow_memory_are_a_warning_whose_fix_works(reh
     assert finding.rule not in {one.rule for one in rehearse(mended).findings} and for_real(mended) == 0
 
 
-@slow
 def test_a_collator_that_fails_on_the_last_short_batch(rehearse):
     class Pairs(faults.Classifier):
         def forward(self, input_ids, attention_mask=None, labels=None):
@@ -209,7 +197,6 @@ def test_a_collator_that_fails_on_the_last_short_batch(rehearse):
     assert not report.ok and stages(report)["short-batch"] == "problem"
 
 
-@slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_bad_row_fails_the_preflight(rehearse, ranks):
     def script():
@@ -220,7 +207,6 @@ def test_a_bad_row_fails_the_preflight(rehearse, ranks):
     assert report.bad_rows("train") == [77] and stages(report) == {"preflight": "problem"}
 
 
-@slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_crash_on_the_longest_row_gets_the_usual_diagnosis(rehearse, ranks):
     def script():
@@ -234,7 +220,6 @@ def test_a_crash_on_the_longest_row_gets_the_usual_diagnosis(rehearse, ranks):
     assert "_rehearsal" not in str(found) and "hf-sentinel" not in str(found)
 
 
-@slow
 def test_a_disk_too_small_for_the_checkpoints_and_a_limit_that_fits(rehearse):
     def script(**arguments):
         shutil.disk_usage = lambda _: types.SimpleNamespace(free=500_000, total=1 << 30, used=0)
@@ -246,7 +231,6 @@ def test_a_disk_too_small_for_the_checkpoints_and_a_limit_that_fits(rehearse):
     assert rehearse(lambda: script(save_total_limit=limit)).ok
 
 
-@slow
 def test_a_checkpoint_that_cannot_be_resumed_is_a_warning(rehearse, for_real):
     def script(resume=None):
         trainer = late.trainer()
@@ -259,8 +243,7 @@ def test_a_checkpoint_that_cannot_be_resumed_is_a_warning(rehearse, for_real):
     assert for_real(script) == 0 and for_real(lambda: script(True)) == 1
 
 
-@pytest.mark.parametrize("way", ["true", *(pytest.param(way, marks=slow) for way in ("looked up", "literal"))])
-@slow
+@pytest.mark.parametrize("way", ["true", "looked up", "literal"])
 def test_a_script_that_resumes_reads_its_real_checkpoint_and_harms_none(tmp_path, rehearse, for_real, way):
     class Begins(hf.TrainerCallback):
         def on_train_begin(self, args, state, control, model, **_):
@@ -312,7 +295,6 @@ def test_a_script_may_catch_the_lack_of_a_checkpoint(rehearse):
     assert stages(rehearse(script)) == PASSED
 
 
-@slow
 def test_a_script_may_add_to_the_name_of_its_folder(tmp_path, rehearse, for_real):
     def script(steps, resume):
         trainer = tiny.trainer("o", tiny.llama(), late.rows(), max_steps=steps, save_strategy="steps", save_steps=20)
@@ -323,7 +305,6 @@ def test_a_script_may_add_to_the_name_of_its_folder(tmp_path, rehearse, for_real
     assert "for 360 steps" in detail(rehearse(lambda: script(400, True)), "time")
 
 
-@slow
 def test_a_script_that_resumes_if_its_folder_holds_anything_finds_it_empty(rehearse):
     assert rehearse(lambda: late.trainer().train(resume_from_checkpoint=bool(os.listdir("out")))).ok
 
@@ -357,7 +338,6 @@ def test_loggers_and_pushes_are_off_and_the_scripts_callbacks_run(tmp_path, rehe
     assert rehearse(script).ok and notes(tmp_path / "called") == ["own"]
 
 
-@slow
 @pytest.mark.parametrize("packing", [False, True])
 def test_sft_with_lora_names_the_users_row_and_its_own_setting(rehearse, packing):
     def script(long, **arguments):
@@ -385,7 +365,6 @@ def test_sft_with_lora_names_the_users_row_and_its_own_setting(rehearse, packing
     assert "max_length" in advised and rehearse(lambda: script(5000, **advised)).ok
 
 
-@slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_generation_and_its_metrics_run_as_configured(tmp_path, rehearse, ranks):
     def script(replaces):
@@ -430,7 +409,6 @@ LOADINGS = {
 }
 
 
-@slow
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", LOADINGS)
 def test_the_longest_row_is_run_twice_however_rows_are_loaded(tmp_path, rehearse, name, ranks):
@@ -442,7 +420,6 @@ def test_the_longest_row_is_run_twice_however_rows_are_loaded(tmp_path, rehearse
     assert f"train[{LONG_ROW}]" in detail(report, "costliest-batch")
 
 
-@slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stream_is_rehearsed_on_its_first_rows_and_the_headline_says_so(rehearse, ranks):
     def script():
@@ -454,7 +431,6 @@ def test_a_stream_is_rehearsed_on_its_first_rows_and_the_headline_says_so(rehear
     assert 'the longest rows of "train" were not sought, as it is a stream' in report.gaps
 
 
-@slow
 def test_a_row_that_the_run_skips_is_not_rehearsed(rehearse):
     def script():
         (trainer := late.with_a_long_row()).add_callback(Sentinel(skip_rows=[LONG_ROW], run_dir="out/own"))
@@ -463,13 +439,11 @@ def test_a_row_that_the_run_skips_is_not_rehearsed(rehearse):
     assert rehearse(script).ok
 
 
-@slow
 def test_a_run_shorter_than_the_rehearsal_still_gets_its_late_things(rehearse):
     report = rehearse(lambda: late.trainer(max_steps=2).train())
     assert stages(report) == PASSED | {"short-batch": "unchecked", "ordinary-steps": "unchecked"}
 
 
-@slow
 @pytest.mark.parametrize("kind", [kind for kind in kinds.KINDS if kind not in (kinds.stock, kinds.loop)])
 def test_every_kind_of_trainer_can_be_rehearsed(tmp_path, rehearse, kind):
     def script():
@@ -481,7 +455,6 @@ def test_every_kind_of_trainer_can_be_rehearsed(tmp_path, rehearse, kind):
     assert stages(rehearse(script)) == PASSED | {"evaluation": "unchecked"}
 
 
-@slow
 def test_a_checkpoint_that_the_script_fetches_into_its_folder_is_resumed(tmp_path, rehearse, for_real):
     def script():
         trainer = late.trainer(max_steps=100)
@@ -492,12 +465,10 @@ def test_a_checkpoint_that_the_script_fetches_into_its_folder_is_resumed(tmp_pat
     assert "for 80 steps" in detail(rehearse(script), "time")
 
 
-@slow
 def test_a_missing_checkpoint_fails_as_it_would(rehearse):
     assert "No valid checkpoint" in rehearse(lambda: late.trainer().train(resume_from_checkpoint=True)).diagnosis.cause
 
 
-@slow
 def test_a_rank_that_is_killed_while_saving(rehearse):
     class Dies(hf.TrainerCallback):
         def on_save(self, args, *_, **__):
@@ -508,7 +479,6 @@ def test_a_rank_that_is_killed_while_saving(rehearse):
     assert stages(report)["save"] == "problem" and report.diagnosis.rank == 1 and "saving" in report.diagnosis.cause
 
 
-@slow
 def test_an_output_folder_that_cannot_be_made_fails_the_save(tmp_path, monkeypatch, cli):
     (tmp_path / "out").write_text("a file")
     use_as_command(monkeypatch, lambda: late.trainer().train(), tmp_path)
@@ -538,11 +508,53 @@ def test_a_python_that_would_not_be_steered_is_not_started(tmp_path, cli):
     assert result.exit_code == 2 and "train for real" in result.stderr and not os.listdir(tmp_path)
 
 
-@slow
-def test_under_a_real_launcher(tmp_path):
-    (tmp_path / "train.py").write_text("from tests.support import late\nlate.that_cannot_save().train()")
-    launcher = ("torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
-    words = (sys.executable, "-m", "hf_sentinel", "run", "--rehearse", "--", *launcher, "train.py")
-    result = run(*words, cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert result.returncode == 1 and "saving fails" in result.stdout, result.stderr
-    assert [path.suffix for path in (tmp_path / "out").iterdir()] == [".json"]
+@pytest.mark.parametrize("made", [False, True])
+def test_a_script_that_insists_on_an_empty_folder_runs_after_a_failed_rehearsal(tmp_path, rehearse, for_real, made):
+    def script(token):
+        assert not os.path.exists("out") or not os.listdir("out")
+        faults.poisoned((rows := late.rows())[77], token)
+        late.trainer(train=rows, max_steps=1).train()
+
+    if made:
+        (tmp_path / "out").mkdir()
+    assert (
+        rehearse(lambda: script(tiny.VOCAB)).bad_rows("train") == diagnose(tmp_path / "out").bad_rows("train") == [77]
+    )
+    assert for_real(lambda: script(5), tmp_path) == 0
+
+
+def test_diagnose_still_tells_of_the_real_run_after_a_rehearsal(tmp_path, rehearse, for_real):
+    assert for_real(lambda: late.trainer(Sentinel(preflight=False), max_steps=1).train(), tmp_path) == 0
+    assert rehearse(lambda: late.trainer().train()).ok and diagnose(tmp_path / "out").status == "finished"
+
+
+KEEPS_ITS_BEST = """
+import json, torch, transformers
+from tests.support import late
+
+class Best(transformers.TrainerCallback):
+    def on_evaluate(self, args, state, control, model, metrics, **_):
+        if state.is_world_process_zero:
+            model.save_pretrained("out/best")
+            torch.save(model.state_dict(), "out/best.pt")
+            json.dump(metrics, open("out/metrics.json", "w"))
+
+late.trainer(Best()).train()
+"""
+
+
+@pytest.mark.parametrize("launcher", ["python", pytest.param("torchrun", marks=slow)])
+def test_a_real_command_that_writes_through_constants_changes_no_file(tmp_path, cli, monkeypatch, launcher):
+    (tmp_path / "train.py").write_text(KEEPS_ITS_BEST)
+    (tmp_path / "out/best").mkdir(parents=True)
+    for name in (trained := ["best/model.safetensors", "best.pt", "metrics.json"]):
+        (tmp_path / "out" / name).write_text("trained")
+    monkeypatch.chdir(tmp_path), monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    before, ranks = late.contents(tmp_path), f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    words = ["-m", "torch.distributed.run", *ranks.split()] if launcher == "torchrun" else []
+    result = cli("run", "--rehearse", "--", sys.executable, *words, "train.py")
+    assert late.contents(tmp_path) == before
+    if seccomp.is_supported():
+        assert result.exit_code == 0 and all(f"out/{name}" in result.stdout for name in trained), result.output
+    else:
+        assert result.exit_code == 2 and "about to replace" in result.stderr

@@ -79,7 +79,7 @@ def without_seccomp(monkeypatch):
 
 @pytest.fixture
 def seccomp_answers():
-    if not seccomp._is_supported():
+    if not seccomp.is_supported():
         pytest.skip("this kernel cannot hold system calls")
 
 

@@ -31,7 +31,7 @@ class Fitting(msgspec.Struct):
 
 class Rehearsal(msgspec.Struct):
     name: str
-    """Of its scratch folder and its report, which are in the output folder."""
+    """Of its scratch folder, which is in the output folder while it lasts."""
     fitting: Fitting | None = None
     evaluates_all: bool = False
 

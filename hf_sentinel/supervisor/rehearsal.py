@@ -2,13 +2,16 @@
 
 import os
 import re
+import shutil
 import time
-from contextlib import suppress
 from pathlib import Path
 from textwrap import shorten
 from typing import NamedTuple
 
 from hf_sentinel.messages import InputError, counted, listed, log, one_line, printable
+from hf_sentinel.recording import moving, places
+from hf_sentinel.recording.folder import NAME as RUN_FOLDER
+from hf_sentinel.recording.folder import RunFolder
 from hf_sentinel.rehearsal.progress import Fitting, Progress, Rehearsal, Stage, read_progress
 from hf_sentinel.rehearsal.scratch import Scratch
 from hf_sentinel.rehearsal.words import in_bytes
@@ -67,7 +70,7 @@ def rehearse(command: list[str], hang_timeout: float | None) -> Report:
         report.diagnosis.next = advice or report.diagnosis.next
     if not all(rank.excerpts for rank in first.ranks):
         report.hide_excerpts()
-    _save(report, Path(progress.output, f"{name}.json"))
+    _save(report, RunFolder(Path(progress.output, RUN_FOLDER)))
     return report
 
 
@@ -92,6 +95,8 @@ def _start(command: list[str], rehearsal: Rehearsal, hang_timeout: float | None)
             vanished = Diagnosis(verdict="inconclusive", cause="the command ended in the middle of the rehearsal")
             return _Start(ranks, report_on(outcome) or Report(diagnosis=vanished), outcome.notes)
         finally:
+            for registered in job.attempts():  # A stop moves the record there.
+                shutil.rmtree(places.cached(registered.attempt), ignore_errors=True)
             scratch.remove()
 
 
@@ -171,12 +176,15 @@ def _forget_the_record(diagnosis: Diagnosis, scratch: str) -> None:
         diagnosis.next = "read the command's output above"
 
 
-def _save(report: Report, path: Path) -> None:
+def _save(report: Report, folder: RunFolder) -> None:
+    """In our cache, so that the output folder stays as it was. `diagnose` goes on telling of a real run in it."""
     try:
-        with suppress(FileExistsError):
-            path.parent.mkdir(parents=True)
-        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:  # It may quote rows.
-            file.write(report.to_json())
+        if any(places.matching(attempt, "rank-*") for attempt in folder.attempts()):
+            places.make_private(places.cached(unclaimed := folder.path / folder.new_attempt_name()))
+            path = folder.save(report, unclaimed)
+        else:
+            path = folder.save_aside(report)
+        moving.keep_the_cap()
         where = f"its report is in {printable(str(path))}"
     except OSError as error:
         where = f"its report could not be saved ({one_line(error)})"

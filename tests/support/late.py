@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 from pathlib import Path
 
@@ -77,16 +78,16 @@ def contents(folder):
 
 
 def rehearser(folder, monkeypatch, cli):
-    """A function that rehearses a script, checks that only the report was left in "out", and returns the report."""
+    """A function that rehearses a script, checks that "out" is as it was, and returns the report."""
 
     def rehearse(script, ranks=1, **environment):
-        before = contents(folder / "out")
+        before = (folder / "out").exists(), contents(folder / "out")
         use_as_command(monkeypatch, script, folder, ranks, **environment)
         result = cli("run", "--rehearse", "--format", "json", "--", "script")
         assert result.exit_code in (0, 1), result.output
-        report, after = Report.from_json(result.stdout), contents(folder / "out")
-        (saved,) = after.keys() - before.keys()
-        assert json.loads(after.pop(saved)[0]) == report.to_dict() and after == before
+        report, saved = Report.from_json(result.stdout), re.search("its report is in (.+)", result.stderr)[1]
+        assert ((folder / "out").exists(), contents(folder / "out")) == before
+        assert json.loads(Path(saved).read_text()) == report.to_dict()
         assert result.exit_code == (not report.ok)
         print(report)
         return report

@@ -158,7 +158,7 @@ class Call:
 
 def listen() -> int | None:
     """Bind the calling thread for good, with all that it starts. Returns the listener, or None if it cannot."""
-    if not _is_supported():
+    if not is_supported():
         return None
     libc, program = ctypes.CDLL(None), _program()
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
@@ -170,7 +170,7 @@ def listen() -> int | None:
     return None
 
 
-def _is_supported() -> bool:
+def is_supported() -> bool:
     if sys.platform != "linux" or os.uname().machine not in _MACHINES:
         return False
     if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _OLDEST_KERNEL:
