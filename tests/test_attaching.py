@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from datasets import Dataset
 
 from hf_sentinel import Sentinel, SentinelError, diagnose, preflight
 from hf_sentinel.recording.folder import attempt_at, records_of
@@ -73,7 +74,6 @@ def preflight_only(cli, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("setting", [None, *PRIVATE])
-@pytest.mark.slow
 def test_preflight_only_keeps_to_the_privacy_settings(preflight_only, monkeypatch, setting):
     variables, options = PRIVATE.get(setting, ({}, None))
     for name, value in variables.items():
@@ -87,7 +87,6 @@ def test_preflight_only_keeps_to_the_privacy_settings(preflight_only, monkeypatc
 
 
 @pytest.mark.trainer
-@pytest.mark.slow
 def test_preflight_only_sees_the_run_after_its_callbacks_and_writes_nothing(preflight_only, tmp_path):
     class Resizes(hf.TrainerCallback):
         def on_train_begin(self, *_, model, **__):
@@ -116,12 +115,54 @@ class NeedsAGpu(hf.TrainerCallback):
 
 
 @pytest.mark.parametrize(("kind", "callbacks"), [(OwnLoop, []), (hf.Trainer, [NeedsAGpu])])
-@pytest.mark.slow
 def test_preflight_only_checks_a_run_that_never_reaches_an_epoch(preflight_only, tmp_path, kind, callbacks):
     rows = rows_with_a_secret()
     report = preflight_only(lambda: tiny.trainer("out", tiny.bert(), rows, *callbacks, trainer_class=kind).train())
     assert report["findings"][0]["rows"] == [9] and not (tmp_path / "trained").exists()
     assert any("no device" in note for note in report["notes"]) == bool(callbacks)
+
+
+class OwnLoader(hf.Trainer):
+    def get_train_dataloader(self):
+        return ({"input_ids": torch.full((2, 4), tiny.VOCAB), "labels": torch.zeros(2).long()} for _ in range(9))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        Path("read").touch()  # Code that writes is not run ahead.
+        yield from tiny.class_rows(16)
+
+
+def train_on_a_stream():
+    extra = {"eval_dataset": Dataset.from_list(tiny.class_rows(8))}
+    collator = hf.DataCollatorWithPadding(tiny.tokenizer())
+    tiny.trainer("out", tiny.bert(), Stream(), collator=collator, extra=extra, max_steps=2).train()
+
+
+def train_with_an_own_loader():
+    arguments = hf.TrainingArguments("out", **tiny.ARGUMENTS | {"max_steps": 2})
+    OwnLoader(tiny.bert(), arguments).train()
+
+
+def train_in_a_plain_loop():
+    torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()
+    Path("trained").touch()
+
+
+@pytest.mark.parametrize(
+    ("script", "told"),
+    [
+        (print, "before any Trainer"),
+        (train_in_a_plain_loop, "outside a Trainer"),
+        (train_on_a_stream, "no training row was checked"),
+        (train_with_an_own_loader, "nothing was checked"),
+    ],
+)
+def test_preflight_only_does_not_pass_if_it_read_no_training_row(cli, monkeypatch, tmp_path, script, told):
+    use_as_command(monkeypatch, script, tmp_path)
+    result = cli("run", "--preflight-only", "--", "script")
+    assert (result.exit_code, result.stdout) == (2, "") and told in result.stderr
+    assert not (tmp_path / "trained").exists()
 
 
 @pytest.mark.parametrize("variable", ["", "HF_SENTINEL_EXCERPTS=0", "HF_SENTINEL_RECORD=ids"])

@@ -23,6 +23,7 @@ from tests.support.supervised import use_as_command
 
 pytestmark = pytest.mark.trainer
 slow = pytest.mark.slow
+RANKS = [1, pytest.param(2, marks=slow)]
 STAGES = [
     "preflight", "costliest-batch", "short-batch", "ordinary-steps", "evaluation", "save", "load", "disk", "time",
     "memory",
@@ -81,7 +82,7 @@ def test_a_sound_script_passes_on_its_worst_batches_and_ends_in_train(tmp_path, 
     assert any([4, 29] in notes(tmp_path / "eval", rank) for rank in range(ranks))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_the_row_that_exhausts_memory_is_named_with_a_batch_size_that_fits(rehearse, for_real, ranks):
     report = rehearse(lambda: late.with_a_long_row().train(), ranks)
     found = report.diagnosis
@@ -89,9 +90,11 @@ def test_the_row_that_exhausts_memory_is_named_with_a_batch_size_that_fits(rehea
     assert stages(report) == {"preflight": "ok", "costliest-batch": "problem", "memory": "problem"}
     advised = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", found.next)}
     assert advised["per_device_train_batch_size"] * advised["gradient_accumulation_steps"] == 8
+    assert for_real(lambda: late.with_a_long_row().train()) == 1
     assert for_real(lambda: late.with_a_long_row(**advised, **late.NOTHING_LATE).train()) == 0
 
 
+@slow
 def test_a_row_too_long_for_any_batch_gets_a_length_that_fits(rehearse, for_real):
     def cut():
         trainer = late.with_a_long_row(5000)
@@ -116,31 +119,30 @@ def test_an_evaluation_that_exhausts_memory_gets_its_own_batch_size(rehearse, fo
     assert for_real(script) == 1 and for_real(lambda: script(size)) == 0
 
 
+@slow
 def test_a_trainer_that_finds_its_own_batch_size_passes(rehearse):
     assert rehearse(lambda: late.with_a_long_row(auto_find_batch_size=True).train()).ok
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_metrics_that_raise(rehearse, ranks):
+@pytest.mark.parametrize("ranks", RANKS)
+def test_metrics_that_raise(rehearse, for_real, ranks):
     report = rehearse(lambda: late.with_broken_metrics().train(), ranks)
     found = report.diagnosis
     assert found.verdict == "bad-setup" and "compute_metrics" in found.cause and "broadcast" in found.failure
     assert stages(report)["evaluation"] == "problem" and "late.py" in found.stack
+    assert for_real(lambda: late.with_broken_metrics().train()) == 1
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_save_that_fails(rehearse, ranks):
+@pytest.mark.parametrize("ranks", RANKS)
+def test_a_save_that_fails(rehearse, for_real, ranks):
     report = rehearse(lambda: late.that_cannot_save().train(), ranks)
     found = report.diagnosis
     assert found.verdict == "bad-setup" and found.cause.startswith("saving fails") and "temperature" in found.failure
     assert (stages(report)["evaluation"], stages(report)["save"]) == ("ok", "problem")
+    assert for_real(lambda: late.that_cannot_save().train()) == 1
 
 
-@pytest.mark.parametrize("build", [late.with_a_long_row, late.with_broken_metrics, late.that_cannot_save])
-def test_those_scripts_do_die_without_a_rehearsal(for_real, build):
-    assert for_real(lambda: build().train()) == 1
-
-
+@slow
 def test_an_unscheduled_save_is_tried_only_if_the_script_has_one(rehearse):
     def saves():
         (trainer := late.that_cannot_save(save_strategy="no")).train()
@@ -157,6 +159,7 @@ def test_a_best_metric_that_is_not_computed(rehearse):
 
 
 @pytest.mark.parametrize("need", ["every row", "a rare row"])
+@slow
 def test_metrics_that_need_the_whole_split_are_no_failure(rehearse, need):
     def metrics(output):
         if need == "every row":
@@ -171,6 +174,7 @@ def test_metrics_that_need_the_whole_split_are_no_failure(rehearse, need):
     assert rehearse(script).ok
 
 
+@slow
 def test_predictions_that_would_outgrow_memory_are_a_warning_whose_fix_works(rehearse, for_real):
     def script(**extra):
         late.limit_memory()
@@ -197,17 +201,7 @@ def test_a_collator_that_fails_on_the_last_short_batch(rehearse):
     assert not report.ok and stages(report)["short-batch"] == "problem"
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_bad_row_fails_the_preflight(rehearse, ranks):
-    def script():
-        faults.poisoned((rows := late.rows())[77], tiny.VOCAB)
-        late.trainer(train=rows).train()
-
-    report = rehearse(script, ranks)
-    assert report.bad_rows("train") == [77] and stages(report) == {"preflight": "problem"}
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_a_crash_on_the_longest_row_gets_the_usual_diagnosis(rehearse, ranks):
     def script():
         rows = tiny.class_rows(203)
@@ -243,7 +237,7 @@ def test_a_checkpoint_that_cannot_be_resumed_is_a_warning(rehearse, for_real):
     assert for_real(script) == 0 and for_real(lambda: script(True)) == 1
 
 
-@pytest.mark.parametrize("way", ["true", "looked up", "literal"])
+@pytest.mark.parametrize("way", ["true", *(pytest.param(way, marks=slow) for way in ("looked up", "literal"))])
 def test_a_script_that_resumes_reads_its_real_checkpoint_and_harms_none(tmp_path, rehearse, for_real, way):
     class Begins(hf.TrainerCallback):
         def on_train_begin(self, args, state, control, model, **_):
@@ -285,16 +279,19 @@ def test_a_script_finds_its_large_and_deep_files_and_changes_none(tmp_path, rehe
     assert rehearse(script).ok and {file.stat().st_size for file in files} == {40 << 20}
 
 
-def test_a_script_may_catch_the_lack_of_a_checkpoint(rehearse):
+def test_a_script_finds_its_folder_empty_and_may_catch_the_lack_of_a_checkpoint(rehearse):
     def script():
+        trainer = late.trainer()
+        assert not os.listdir("out")
         try:
-            (trainer := late.trainer()).train(resume_from_checkpoint=True)
+            trainer.train(resume_from_checkpoint=True)
         except ValueError:
             trainer.train()
 
     assert stages(rehearse(script)) == PASSED
 
 
+@slow
 def test_a_script_may_add_to_the_name_of_its_folder(tmp_path, rehearse, for_real):
     def script(steps, resume):
         trainer = tiny.trainer("o", tiny.llama(), late.rows(), max_steps=steps, save_strategy="steps", save_steps=20)
@@ -303,10 +300,6 @@ def test_a_script_may_add_to_the_name_of_its_folder(tmp_path, rehearse, for_real
 
     assert for_real(lambda: script(40, False), tmp_path) == 0
     assert "for 360 steps" in detail(rehearse(lambda: script(400, True)), "time")
-
-
-def test_a_script_that_resumes_if_its_folder_holds_anything_finds_it_empty(rehearse):
-    assert rehearse(lambda: late.trainer().train(resume_from_checkpoint=bool(os.listdir("out")))).ok
 
 
 def test_loggers_and_pushes_are_off_and_the_scripts_callbacks_run(tmp_path, rehearse):
@@ -338,7 +331,7 @@ def test_loggers_and_pushes_are_off_and_the_scripts_callbacks_run(tmp_path, rehe
     assert rehearse(script).ok and notes(tmp_path / "called") == ["own"]
 
 
-@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("packing", [False, pytest.param(True, marks=slow)])
 def test_sft_with_lora_names_the_users_row_and_its_own_setting(rehearse, packing):
     def script(long, **arguments):
         import peft
@@ -365,7 +358,7 @@ def test_sft_with_lora_names_the_users_row_and_its_own_setting(rehearse, packing
     assert "max_length" in advised and rehearse(lambda: script(5000, **advised)).ok
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_generation_and_its_metrics_run_as_configured(tmp_path, rehearse, ranks):
     def script(replaces):
         def metrics(output):
@@ -409,7 +402,7 @@ LOADINGS = {
 }
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", RANKS)
 @pytest.mark.parametrize("name", LOADINGS)
 def test_the_longest_row_is_run_twice_however_rows_are_loaded(tmp_path, rehearse, name, ranks):
     report = rehearse(
@@ -420,7 +413,7 @@ def test_the_longest_row_is_run_twice_however_rows_are_loaded(tmp_path, rehearse
     assert f"train[{LONG_ROW}]" in detail(report, "costliest-batch")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_a_stream_is_rehearsed_on_its_first_rows_and_the_headline_says_so(rehearse, ranks):
     def script():
         stream = Dataset.from_list([tiny.causal_rows(1)[0]] * 400).to_iterable_dataset()
@@ -445,6 +438,7 @@ def test_a_run_shorter_than_the_rehearsal_still_gets_its_late_things(rehearse):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in kinds.KINDS if kind not in (kinds.stock, kinds.loop)])
+@slow
 def test_every_kind_of_trainer_can_be_rehearsed(tmp_path, rehearse, kind):
     def script():
         tiny.ARGUMENTS |= {"save_strategy": "epoch", "num_train_epochs": 10}
@@ -455,6 +449,7 @@ def test_every_kind_of_trainer_can_be_rehearsed(tmp_path, rehearse, kind):
     assert stages(rehearse(script)) == PASSED | {"evaluation": "unchecked"}
 
 
+@slow
 def test_a_checkpoint_that_the_script_fetches_into_its_folder_is_resumed(tmp_path, rehearse, for_real):
     def script():
         trainer = late.trainer(max_steps=100)
@@ -508,18 +503,20 @@ def test_a_python_that_would_not_be_steered_is_not_started(tmp_path, cli):
     assert result.exit_code == 2 and "train for real" in result.stderr and not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("made", [False, True])
-def test_a_script_that_insists_on_an_empty_folder_runs_after_a_failed_rehearsal(tmp_path, rehearse, for_real, made):
+@pytest.mark.parametrize(("made", "ranks"), [(False, 1), (True, 2)])
+def test_a_script_that_insists_on_an_empty_folder_runs_after_a_failed_rehearsal(
+    tmp_path, rehearse, for_real, made, ranks
+):
     def script(token):
         assert not os.path.exists("out") or not os.listdir("out")
         faults.poisoned((rows := late.rows())[77], token)
-        late.trainer(train=rows, max_steps=1).train()
+        late.trainer(train=rows).train()
 
     if made:
         (tmp_path / "out").mkdir()
-    assert (
-        rehearse(lambda: script(tiny.VOCAB)).bad_rows("train") == diagnose(tmp_path / "out").bad_rows("train") == [77]
-    )
+    report = rehearse(lambda: script(tiny.VOCAB), ranks)
+    assert report.bad_rows("train") == diagnose(tmp_path / "out").bad_rows("train") == [77]
+    assert stages(report) == {"preflight": "problem"}
     assert for_real(lambda: script(5), tmp_path) == 0
 
 

@@ -164,6 +164,20 @@ def test_reading_back_is_refused_only_if_the_content_differs(start, seccomp_answ
     assert "data.txt and then read it" in start(rewrite % "other rows")[1]
 
 
+def test_the_stand_in_for_the_output_folder_has_what_the_script_wrote_there_before(start, seccomp_answers):
+    outcome, refusal = start(
+        f"with open({BEST!r}, 'w') as file: file.write('new')\n"
+        "from pathlib import Path; from hf_sentinel.rehearsal.scratch import Scratch\n"
+        "stand_in = Scratch(Path(os.environ['HF_SENTINEL_JOB']), 'name').in_place_of('out')\n"
+        "assert Path(stand_in, 'best/model.safetensors').read_text() == 'new'"
+    )
+    assert (outcome.code, refusal) == (0, None)
+
+
+def test_without_the_kernel_torch_is_refused_too(start, without_seccomp):
+    assert "about to change" in start(f"import torch; torch.save(1, 'new.pt'); torch.save(1, {BEST!r})")[1]
+
+
 def test_files_that_are_opened_for_writing_and_only_read_work(start, seccomp_answers, monkeypatch):
     subprocess.run(
         [sys.executable, "-c", "import sqlite3; sqlite3.connect('db').execute('create table t as select 7')"]

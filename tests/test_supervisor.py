@@ -130,20 +130,16 @@ def test_repeats_are_counted_by_signature(tmp_path):
     assert Tally(runs=10).interval == pytest.approx((0, 0.2775), abs=1e-4)
 
 
-@pytest.mark.slow
 def test_a_silent_program_is_ended_and_a_talking_one_is_not():
     assert "no output for 1 s" in supervised("--hang-timeout", 1, "--", "sleep", 60).stdout
-    assert (
-        supervised("--hang-timeout", 2, "--", "sh", "-c", "for i in 1 2 3 4 5 6; do echo; sleep 0.5; done").returncode
-        == 0
-    )
+    talking = "for i in 1 2 3 4 5 6 7 8; do echo; sleep 0.5; done"
+    assert supervised("--hang-timeout", 3, "--", "sh", "-c", talking).returncode == 0
 
 
-@pytest.mark.slow
 def test_an_unedited_script_is_checked_without_training(tmp_path, script):
     result = supervised("--preflight-only", "--format", "json", "--", "python", script, "bad id", "", cwd=tmp_path)
     assert (result.returncode, json.loads(result.stdout)["findings"][0]["rows"]) == (1, [21])
-    assert not (tmp_path / "pushed").exists() and not list(tmp_path.glob("out/checkpoint-*"))
+    assert os.listdir(tmp_path) == [script]
 
 
 @pytest.mark.slow

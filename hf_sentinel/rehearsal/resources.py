@@ -30,8 +30,13 @@ def free_memory(device: torch.device, shared_by: int = 1) -> int:
 
 
 def reserve(device: torch.device) -> torch.Tensor:
-    """Held while sizes are tried, since one that only just fits now would not fit at every step."""
-    return torch.ones(min(free_memory(device) // 8, _LARGEST_RESERVE), dtype=torch.uint8, device=device)
+    """Held while sizes are tried, since one that only just fits now would not fit at every step.
+
+    On the host, tensors of under 32 MB leave holes in malloc's heap. A size is tried on two batches, and the same
+    batches need up to two thirds more after some dozens.
+    """
+    share = 2 if device.type == "cpu" else 8
+    return torch.ones(min(free_memory(device) // share, _LARGEST_RESERVE), dtype=torch.uint8, device=device)
 
 
 def _limits(device: torch.device, shared_by: int = 1) -> list[tuple[Memory, int]]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 from filelock import FileLock
@@ -106,9 +106,14 @@ def _mirror(real: Path, copy: Path) -> list[Path]:
             left_out.append(file)
             continue
         room -= sizes[file]
-        with suppress(OSError):
-            shutil.copyfile(file, copy / file.relative_to(real))
+        with suppress(OSError), _as_written(file) as source, open(copy / file.relative_to(real), "wb") as target:
+            shutil.copyfileobj(source, target)
     return left_out
+
+
+def _as_written(file: Path) -> BinaryIO:
+    """The script may have written to it already. The shield sees an open with O_CREAT, and gives what it set aside."""
+    return open(file, "rb", opener=lambda name, flags: os.open(name, flags | os.O_CREAT))
 
 
 def _contents(real: Path) -> Iterator[Path]:

@@ -18,7 +18,7 @@ from typing import TypeVar
 from hf_sentinel.messages import listed, one_line
 from hf_sentinel.supervisor.shield import seccomp
 from hf_sentinel.supervisor.shield.copies import LARGEST_COPIED, Copies
-from hf_sentinel.supervisor.shield.ownership import Ownership, refusal
+from hf_sentinel.supervisor.shield.ownership import CHANGING, Ownership, refusal
 from hf_sentinel.supervisor.shield.seccomp import Call
 
 T = TypeVar("T")
@@ -92,8 +92,9 @@ class Shield:
             call.fail(errno.EACCES)
 
     def _open(self, call: Call, path: str) -> None:
-        is_exclusive = call.flags & os.O_CREAT and call.flags & os.O_EXCL
-        if is_exclusive or not self._would_change(path):
+        assert self._copies
+        needs_copy = path in self._copies or (call.flags & CHANGING and self._would_change(path))
+        if call.is_exclusive or not needs_copy:
             if call.flags & os.O_CREAT:
                 self._ownership.will_make(path)
             return call.let_through()

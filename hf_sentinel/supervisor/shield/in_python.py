@@ -12,9 +12,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
-from .ownership import Ownership, refusal
+from .ownership import CHANGING, Ownership, refusal
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _ALTERING = ("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr")
 
 
@@ -24,8 +23,8 @@ class PythonShield:
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
         """An audit hook. The descriptors of folders are the last of an event's arguments."""
-        if event == "open" and args[2] & _WRITING:
-            self._write(args[0], is_exclusive=bool(args[2] & os.O_EXCL))
+        if event == "open" and args[2] & (CHANGING | os.O_CREAT):
+            self._write(args[0], only_makes=bool(args[2] & os.O_EXCL or not args[2] & CHANGING))
         elif event == "os.truncate" or event in _ALTERING:
             self._write(args[0])
         elif event in ("os.remove", "os.rmdir"):
@@ -60,10 +59,10 @@ class PythonShield:
 
         vars(module)["_open_zipfile_writer"] = open_writer
 
-    def _write(self, name: object, *, is_exclusive: bool = False) -> None:
+    def _write(self, name: object, *, only_makes: bool = False) -> None:
         if isinstance(name, (str, bytes, os.PathLike)):
             path = os.path.realpath(os.fsdecode(name))
-            if not is_exclusive and self._ownership.holds_users_content(path):
+            if not only_makes and self._ownership.holds_users_content(path):
                 self._refuse(refusal("change", path))
             self._ownership.will_make(path)
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Literal
 
 Kind = Literal["cache", "work", "made"]
+CHANGING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _JOURNAL = "ownership"
 _CACHE_VARIABLES = (
     "HF_SENTINEL_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE", "MODELSCOPE_CACHE", "CUDA_CACHE_PATH",

@@ -14,6 +14,8 @@ import sys
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from hf_sentinel.supervisor.shield.ownership import CHANGING
+
 Action = Literal["open", "truncate", "make", "delete", "move", "alter"]
 
 
@@ -73,7 +75,6 @@ class _Machine(NamedTuple):
 
 _MACHINES = {"x86_64": _Machine(0, 0xC000003E, 317), "aarch64": _Machine(1, 0xC00000B7, 277)}
 _OLDEST_KERNEL = (5, 9)
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _NUMBER_AT, _MACHINE_AT, _ARGUMENTS_AT = 0, 4, 16
 _ALLOW, _NOTIFY, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
@@ -98,10 +99,15 @@ class Call:
         self.flags: int = next((value for letter, value in self._arguments if letter == "f"), implied)
         """For "truncate", the length."""
 
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether it opens only a file that is not there yet."""
+        return self.action == "open" and bool(self.flags & os.O_CREAT and self.flags & os.O_EXCL)
+
     def paths(self) -> list[str]:
         """Those that it names, absolute and with links resolved as the kernel will resolve them."""
         paths, descriptor = [], _CURRENT_FOLDER
-        keeps_link = self.action == "open" and self.flags & (os.O_NOFOLLOW | os.O_EXCL)
+        keeps_link = self.is_exclusive or (self.action == "open" and self.flags & os.O_NOFOLLOW)
         for letter, value in self._arguments:
             if letter == "d":
                 descriptor = ctypes.c_int(value).value
@@ -198,6 +204,6 @@ def _program() -> list[tuple[int, int, int, int]]:
         answer = [notify]
         if signature.action == "open" and "f" in signature.arguments:  # Reading is not held up.
             flags_at = _ARGUMENTS_AT + 8 * signature.arguments.index("f")
-            answer = [(_LOAD, 0, 0, flags_at), (_IF_ANY_BIT, 0, 1, _WRITING), notify, allow]
+            answer = [(_LOAD, 0, 0, flags_at), (_IF_ANY_BIT, 0, 1, CHANGING | os.O_CREAT), notify, allow]
         program += [(_IF_EQUAL, 0, len(answer), number), *answer]
     return [*program, allow]
