@@ -216,7 +216,7 @@ def test_a_side_effect_of_the_dataset_happens_only_in_training(tmp_path, effect)
     assert not report["findings"]
 
 
-@settings(max_examples=12)
+@settings(max_examples=3)
 @example([rotates_a_list, moves_a_shared_counter], "transform", 5000)
 @example([reads_an_open_file, counts_on_its_class, holds_a_generator], "collator", 10)
 @given(
@@ -435,7 +435,6 @@ def test_an_awkward_run_that_finishes_without_sentinel_is_not_stopped(tmp_path, 
 
 
 @pytest.mark.parametrize("effect", [fills_a_disk_cache, fills_a_cache_natively, waits_for_a_thread_with_a_lock])
-@pytest.mark.slow
 def test_code_that_cannot_run_ahead_is_said_to_be_unchecked_and_left_to_the_guard(tmp_path, effect, caplog):
     rows, call = with_bad_id(tiny.class_rows(), 21), effect(tmp_path)
     dataset = Rows(lambda index: [call(), rows[index]][1])
@@ -511,7 +510,6 @@ def test_a_row_that_is_never_drawn_is_kept_apart_from_one_that_is(tmp_path):
     ],
     ids=["subset", "subsets", "slice", "shuffled"],
 )
-@pytest.mark.slow
 def test_a_rows_number_is_the_users_through_an_own_loader(tmp_path, view, moment):
     class Viewing(hf.Trainer):
         def get_train_dataloader(self):

@@ -87,6 +87,22 @@ def test_measured_limits_stop_the_run_before_step_one(tmp_path, stack, published
     assert not any(stack.run(train))
 
 
+@pytest.mark.parametrize("name", ["liger", "liger-classes", "zero3"])
+def test_a_patch_beside_the_stacks_own_is_heeded(tmp_path, name, published):
+    stack = available(STACKS[name])
+
+    def train():
+        stock, rows = torch.nn.functional.cross_entropy, rows_with(tiny.VOCAB)
+        torch.nn.functional.cross_entropy = lambda x, y, **options: stock(x, y.clamp(min=0), **options)
+        rows[3]["labels"][2] = -1
+        trainer = stack.trainer(tmp_path, hf.LlamaForCausalLM, published, rows, Sentinel())
+        with pytest.raises(SentinelError) as caught:
+            trainer.train()
+        assert (caught.value.report.bad_rows(), trainer.state.global_step) == ([BAD], 0), caught.value
+
+    assert not any(stack.run(train))
+
+
 def test_a_crash_is_replayed_to_its_row(tmp_path, stack, published):
     def train():
         stack.trainer(tmp_path, hf.LlamaForCausalLM, published, rows_with(tiny.VOCAB), Sentinel(**OFF)).train()

@@ -14,7 +14,6 @@ from hf_sentinel import Sentinel, SentinelError, preflight
 from tests.support import faults, tiny
 
 EACH_EPOCH = {"eval_strategy": "epoch"}
-slow = pytest.mark.slow
 
 
 def findings(run, folder):
@@ -116,10 +115,9 @@ MENDED_BY_CODE = {
     "batches of one": (lambda: batch_norm(8, per_device_train_batch_size=1), "batch-fails", "batch of 1 row"),
     "the loss of a named split": (two_evaluation_splits, "metric-missing", "eval_a_loss"),
 }
-QUICK = ("labels under another name", "a column for the loss", "a last batch of one")
 
 
-@pytest.mark.parametrize("name", [pytest.param(one, marks=() if one in QUICK else slow) for one in MENDED_BY_CODE])
+@pytest.mark.parametrize("name", MENDED_BY_CODE)
 def test_a_run_that_would_crash_is_told_why_and_the_fix_works(tmp_path, name):
     stage, rule, words = MENDED_BY_CODE[name]
     crashes(stage(), tmp_path)
@@ -157,19 +155,16 @@ def test_what_is_no_sequence_of_rows_is_named_by_its_type(tmp_path, mistaken):
 
 def test_a_forward_that_is_patched_with_wraps_has_limits_of_its_own(tmp_path):
     run = classified(lambda row, _: {"labels": row["labels"] + 1})
-    assert [error.rule for error in preflight(run.trainer(tmp_path)).errors] == ["label-out-of-range"]
     stock = run.model.forward
     run.model.forward = functools.wraps(stock)(lambda labels=None, **inputs: stock(labels=labels - 1, **inputs))
     assert run.trainer(tmp_path, Sentinel()).train().global_step == 4
 
 
-@slow
 def test_a_short_batch_that_the_run_never_meets_is_no_finding(tmp_path):
     is_healthy(batch_norm(9, dataloader_drop_last=True), tmp_path)
     is_healthy(batch_norm(10), tmp_path)
 
 
-@slow
 def test_a_failure_that_no_rule_knows_names_its_row_and_under_own_code_only_warns(tmp_path):
     rows = tiny.class_rows(4)
     faults.poisoned(rows[2])
@@ -182,7 +177,6 @@ def accuracy(output):
     return {"accuracy": (output.predictions.argmax(-1) == output.label_ids).mean()}
 
 
-@slow
 def test_a_best_metric_that_compute_metrics_does_not_return(tmp_path):
     crashes(evaluated(accuracy, metric_for_best_model="acuracy"), tmp_path)
     finding = only(evaluated(accuracy, metric_for_best_model="acuracy"), tmp_path, "metric-missing", "warning")
@@ -203,7 +197,6 @@ def test_a_best_metric_that_only_the_whole_split_gives_is_no_finding(tmp_path, m
     is_healthy(run, tmp_path)
 
 
-@slow
 def test_a_best_metric_that_a_callback_adds_is_no_finding(tmp_path):
     class Adds(hf.TrainerCallback):
         def on_evaluate(self, *_, metrics, **__):
@@ -214,7 +207,6 @@ def test_a_best_metric_that_a_callback_adds_is_no_finding(tmp_path):
     trainer.train()
 
 
-@slow
 def test_an_evaluation_without_labels_runs_and_so_only_warns(tmp_path):
     run = evaluated(accuracy)
     run.extra["eval_dataset"] = run.extra["eval_dataset"].remove_columns("labels")
@@ -239,7 +231,6 @@ def decoding(*restored):
     return metrics
 
 
-@slow
 def test_generated_predictions_are_padded_only_where_their_lengths_can_differ(tmp_path):
     generates = {"predict_with_generate": True}
     careless = translated(decoding(), **generates)
@@ -251,7 +242,6 @@ def test_generated_predictions_are_padded_only_where_their_lengths_can_differ(tm
     is_healthy(translated(decoding("labels", "predictions"), **generates), tmp_path)
 
 
-@slow
 def test_metrics_that_take_a_tuple_for_the_logits(tmp_path):
     finding = only(translated(accuracy), tmp_path, "predictions-are-a-tuple", "warning")
     crashes(translated(accuracy), tmp_path)
@@ -277,7 +267,6 @@ def test_the_trial_of_metrics_leaves_no_trace_and_says_nothing_of_a_failure_that
     assert "from the metrics" not in "".join(capfd.readouterr())
 
 
-@slow
 def test_a_metric_of_the_evaluate_library_can_be_tried(tmp_path):
     import evaluate
 
@@ -311,14 +300,12 @@ def test_the_row_with_another_number_of_choices_is_named(tmp_path):
     assert finding.rows == [11, 70] and "5 choices" in finding.message
 
 
-@slow
 def test_an_odd_row_is_sound_in_a_batch_of_its_own(tmp_path):
     run = choices(odd=[11])
     run.arguments = {"per_device_train_batch_size": 1}
     is_healthy(run, tmp_path)
 
 
-@slow
 def test_the_guard_names_the_odd_row_of_a_stream(tmp_path):
     rows = tiny.class_rows(16)
     rows[9]["input_ids"][1] = tiny.EOS

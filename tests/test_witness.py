@@ -197,13 +197,25 @@ def test_without_a_witness_the_runs_own_pass_decides(tmp_path, monkeypatch, no_f
     assert (diagnosis.rows, diagnosis.step) == ([13], 4)
 
 
-def test_a_fused_kernel_leaves_the_limits_certain_until_another_patch_joins_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", library(monkeypatch, "liger_kernel").forward)
-    trainer = in_order(tmp_path, tiny.llama(), with_odd_token_labels())
-    [error] = preflight(trainer).errors
-    assert error.rows == [10] and "measured" in error.limit
+def test_limits_are_measured_under_fused_kernels_with_and_without_another_patch(tmp_path, monkeypatch):
+    kernels = library(monkeypatch, "liger_kernel")
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", kernels.forward)
+    monkeypatch.setattr(modeling_llama, "LlamaMLP", kernels.FastMlp)
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", kernels.forward)
+    trainer = in_order(tmp_path, tiny.llama(), with_bad_id(with_odd_token_labels(), 13))
+    assert preflight(trainer).bad_rows() == [10, 13]
     table_of_losses(monkeypatch)
-    assert preflight(trainer).ok
+    [error] = preflight(trainer).findings
+    assert (error.severity, error.rows) == ("error", [13]) and "measured" in error.limit
+
+
+def test_the_width_of_a_square_mask_is_no_limit(tmp_path):
+    def collate(rows):
+        batch = hf.DataCollatorForSeq2Seq(tiny.tokenizer())(rows)
+        count, width = batch["input_ids"].shape
+        return {**batch, "attention_mask": torch.ones(count, 1, width, width, dtype=torch.bool).tril()}
+
+    assert preflight(in_order(tmp_path, tiny.llama(), tiny.causal_rows(16), collator=collate)).findings == []
 
 
 def test_a_patch_that_hangs_in_a_fork_only_delays_the_run(tmp_path, monkeypatch):

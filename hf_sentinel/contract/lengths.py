@@ -49,7 +49,9 @@ class _Group:
     """Columns that grow together."""
 
     def __init__(self, replica: Replica, base: Batch, columns: list[str]) -> None:
-        self._replica, self._given, self._columns = replica, base, columns
+        if np.ndim(base.get("attention_mask", 0)) > base[columns[0]].ndim:  # A square mask fits only one width.
+            base = {name: value for name, value in base.items() if name != "attention_mask"}
+        self._replica, self._given, self._columns = replica, base, [name for name in columns if name in base]
         # Without position ids the model numbers the tokens itself, which is the limit that stored rows meet.
         bare = {name: value for name, value in base.items() if name != "position_ids"}
         self._base = bare if len(bare) == len(base) or replica.run_hollow(bare) is None else base

@@ -1,10 +1,12 @@
 """Fused kernels need a GPU, and compute what the stock layers do. So a child process gets the stock layers.
 
-Liger, Unsloth and hub kernels patch a process in three ways. What they set on a library's class or module is simply
-absent from a fresh process. What they bind on an instance, and the classes that they swap in, are undone here.
+Liger, Unsloth and hub kernels patch a process in three ways. What they set on a library's class or module is absent
+from a fresh process, and is taken out of a fork. What they bind on an instance, and the classes that they swap in, are
+undone as a capsule is unpacked.
 """
 
 import functools
+import importlib.util
 import pkgutil
 import sys
 import types
@@ -57,6 +59,26 @@ def stock_name(replacement: object) -> str | None:
                 if value is replacement and "liger" not in name.lower() and "unsloth" not in name.lower():
                     return f"{home}:{name}"
     return None
+
+
+def take_kernels_out() -> None:
+    """For a fork. The stock code comes from running the library's file again, and every other patch stays."""
+    for name, home in list(sys.modules.items()):
+        if name.partition(".")[0] not in _PATCHED_PACKAGES or type(home) is not types.ModuleType:
+            continue
+        classes = [one for one in vars(home).values() if type(one) is type and one.__module__ == name]
+        fused = [(owner, key) for owner in (home, *classes) for key, one in vars(owner).items() if _is_kernel(one)]
+        if fused and home.__spec__ and home.__spec__.loader:
+            home.__spec__.loader.exec_module(fresh := importlib.util.module_from_spec(home.__spec__))
+            for owner, key in fused:
+                stock = fresh if owner is home else getattr(fresh, owner.__name__)
+                setattr(owner, key, getattr(stock, key, vars(owner)[key]))
+            vars(fresh).update(vars(home))  # So that the stock code calls the run's other patches.
+
+
+def _is_kernel(value: object) -> bool:
+    """Only the type is asked of other objects, since some warn or import when any attribute is read."""
+    return type(value) in (type, types.FunctionType) and is_kernel_code(value)
 
 
 def stock_forward(module: nn.Module) -> types.MethodType:

@@ -1,7 +1,7 @@
 """Where the hollow model runs before and during training: in a process that has the run's own code.
 
-A fork has it, with every patch. A worker imports the libraries afresh, so it takes over only from a fork that cannot
-run, and only if fused kernels are all that the run has put into them.
+A fork has it, with every patch. A worker imports the libraries afresh, so it is a witness only if the run has put
+nothing into them but fused kernels. It then gets rid of those most surely, or stands in for a fork that cannot run.
 """
 
 import os
@@ -12,12 +12,14 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import DistributedType
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_sentinel.messages import InputError, first_line
 from hf_sentinel.probe import throwaway
 from hf_sentinel.probe.capsule import FUSED, Capsule
+from hf_sentinel.probe.kernels import take_kernels_out
 from hf_sentinel.probe.monkeypatches import is_patched
 from hf_sentinel.probe.own_device import cuda_as_cpu
 from hf_sentinel.probe.replica import Replica
@@ -55,6 +57,8 @@ class Witness:
     def _fork(self) -> Callable[..., Any]:
         def build() -> Host:
             _leave_the_job()
+            if FUSED in self._capsule.differences:
+                take_kernels_out()
             return Host(self._restore, self._capsule)
 
         return self._cleanup.enter_context(throwaway.hosting(build, _FORK_SECONDS))
@@ -90,6 +94,7 @@ def _leave_the_job() -> None:
         torch.distributed.GroupMember.WORLD = None
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    PartialState._prepare_backend = lambda *_, **__: (None, DistributedType.NO)
     unset_hf_deepspeed_config()
     torch.cuda.is_available, torch.cuda.device_count = lambda: False, lambda: 0
     _kept_in_the_fork.enter_context(cuda_as_cpu())
