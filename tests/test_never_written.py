@@ -141,8 +141,11 @@ def test_rows_that_are_tuples_lose_their_unread_places(tmp_path):
 def recorded(collator, *batches):
     columns = ReadColumns({"input_ids"})
     columns.open_collator = lambda: collator
+    encoder = RowEncoder(1 << 20, columns.read, columns.unread)
     for rows in batches:
-        columns.trim(batch := Batch(1, 1, "train", 0, None, RowEncoder(1 << 20).encode(rows), None))
+        batch = Batch(1, 1, "train", 0, None, encoder.encode(rows), None)
+        assert [list(row.items()) for row in decode(batch.rows)] == [list(row.items()) for row in rows]
+        columns.trim(batch)
     return decode(batch.rows)
 
 
@@ -173,7 +176,7 @@ ROW = {"input_ids": [5], "text": "read", "email": EMAIL}
     ],
 )
 def test_a_column_is_recorded_only_if_the_collator_needs_it(collator, kept):
-    assert recorded(collator, [ROW]) == [{name: ROW[name] for name in kept}]
+    assert recorded(collator, [ROW]) == recorded(collator, [ROW], [ROW]) == [{name: ROW[name] for name in kept}]
 
 
 def test_a_column_is_judged_when_it_first_has_a_value():

@@ -14,7 +14,6 @@ from hf_sentinel.messages import log, survived
 from hf_sentinel.monitor.config import Config
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording import anchors, formats, trust
-from hf_sentinel.recording.codec import Column
 from hf_sentinel.recording.columns import ReadColumns
 from hf_sentinel.recording.formats import Batch
 from hf_sentinel.recording.recorder import Recorder
@@ -43,7 +42,6 @@ class ReplayKit:
         usual = {*KNOWN_COLUMNS, *LABEL_COLUMNS, *PREFERENCE_COLUMNS, config.id_column or ""}
         with suppress(TypeError, ValueError):  # A `forward` that is not Python's may have no signature.
             usual.update(model.arguments)
-        self._usual = frozenset[Column](usual)
         self._columns: dict[str, ReadColumns] = defaultdict(lambda: ReadColumns(usual))
         recorder.trim = partial(_trim, self._columns)
 
@@ -53,7 +51,8 @@ class ReplayKit:
 
     def row_encoder(self, split: str) -> RowEncoder:
         """For one pass over a split. Every rank asks, after `Attempt.begin` has done the rest of its work."""
-        return RowEncoder(self._row_bytes, self._usual)
+        columns = self._columns[split]
+        return RowEncoder(self._row_bytes, columns.read, columns.unread)
 
     def pack_before_sharding(self) -> None:
         """A sharded model cannot be packed. Any other waits for the first fetch, since a callback may resize it."""
@@ -78,8 +77,8 @@ class ReplayKit:
             for name, feed in feeds.items()
             for sample in feed.look.first.samples[:_SPARE_BATCHES]
         ]
-        for name in feeds.keys() - self._columns.keys():
-            self._columns[name].open_collator = feeds[name].collator
+        for name, feed in feeds.items():
+            self._columns[name].open_collator = self._columns[name].open_collator or feed.collator
         recorder.spares([Batch(-1 - at, 0, name, 0, ids, rows, None) for at, (name, ids, rows) in enumerate(spares)])
         if pointers := pointers_to(self._datasets):
             self._write(formats.DATASETS, pointers)

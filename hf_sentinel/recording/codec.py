@@ -1,9 +1,8 @@
 """Rows and batches as MessagePack, so that reading a record never runs code."""
 
-import struct
+import operator
 import sys
 from collections import UserDict
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -17,9 +16,8 @@ Column = str | int
 """A name, or a place in a row that is a tuple."""
 
 _ARRAY, _IMAGE, _OPAQUE = 1, 2, 3
-_WITH_COLUMNS = b"\xc1"
-"""No MessagePack begins with this byte. Rows have this form only in memory."""
-_LENGTH = struct.Struct("<I")
+_MARK = b"\xc1"
+"""No MessagePack begins with this byte."""
 _encode = msgspec.msgpack.Encoder().encode
 _HEAVY_VALUES = 4096
 _MOST_ZEROS = 1 << 30
@@ -127,19 +125,24 @@ def lightened(value: Any) -> Any:
     return _Outline(value) if heavy else value
 
 
-def with_columns(names: Iterable[object], rows: bytes) -> bytes:
-    """Encoded rows, led by the names of their columns. No names means that they are not known."""
-    header = _encode(list(names))
-    return b"".join((_WITH_COLUMNS, _LENGTH.pack(len(header)), header, rows))
+class Marked(msgspec.Struct, array_like=True):
+    """Encoded rows that may have a column which nothing reads. They have this form only in memory."""
+
+    names: list[Any]
+    """Of their columns. Empty if those are not known."""
+    rows: bytes
+    apart: bytes | None = None
+    """The columns that are known to be unread, which `rows` then lacks."""
+
+    def packed(self) -> bytes:
+        return _MARK + _encode(self)
+
+    @staticmethod
+    def of(content: bytes) -> "Marked | None":
+        return _decode_marked(memoryview(content)[len(_MARK) :]) if content.startswith(_MARK) else None
 
 
-def columns_and_rows(content: bytes) -> tuple[list[Column], bytes] | None:
-    """None for rows that `with_columns` has not marked."""
-    if not content.startswith(_WITH_COLUMNS):
-        return None
-    start = len(_WITH_COLUMNS) + _LENGTH.size
-    end = start + _LENGTH.unpack_from(content, len(_WITH_COLUMNS))[0]
-    return msgspec.msgpack.decode(content[start:end]), content[end:]
+_decode_marked = msgspec.msgpack.Decoder(Marked).decode
 
 
 def decode(content: bytes, *, tensors: bool = False) -> Any:
@@ -164,5 +167,9 @@ def decode(content: bytes, *, tensors: bool = False) -> Any:
             return Image.frombytes(mode, tuple(size), raw)
         return Opaque("image" if code == _IMAGE else bytes(data).decode(errors="replace"))
 
-    marked = columns_and_rows(content)
-    return msgspec.msgpack.decode(marked[1] if marked else content, ext_hook=decode_other)
+    marked = Marked.of(content)
+    value = msgspec.msgpack.decode(marked.rows if marked else content, ext_hook=decode_other)
+    if not (marked and marked.apart):
+        return value
+    rows = map(operator.or_, value, decode(marked.apart, tensors=tensors))
+    return [{name: row[name] for name in marked.names if name in row} for row in rows]

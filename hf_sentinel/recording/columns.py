@@ -16,7 +16,7 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from hf_sentinel.probe import throwaway
 from hf_sentinel.probe.hollow import Undecided
 from hf_sentinel.probe.left_out import LeftOut
-from hf_sentinel.recording.codec import Column, Encoder, columns_and_rows, decode
+from hf_sentinel.recording.codec import Column, Encoder, Marked, decode
 from hf_sentinel.recording.formats import Batch
 from hf_sentinel.scan.loading import Collator, Row
 
@@ -32,36 +32,38 @@ class ReadColumns:
     """Of one split. Each column is judged once, on the first rows that have a value in it."""
 
     def __init__(self, read: Collection[Column] = ()) -> None:
-        self.open_collator: Callable[[], Collator | None] = lambda: None
+        self.open_collator: Callable[[], Collator | None] | None = None
         """Called only in a throwaway process."""
-        self._read, self._removed = set(read), set[Column]()
+        self.read, self.unread = set(read), set[Column]()
         self._left_out: dict[Column, str] = {}
+        """The unread ones that reach the collator, with the types of their values."""
         self._failures = 0
 
     def trim(self, batch: Batch) -> None:
-        if batch.rows is None or (found := columns_and_rows(batch.rows)) is None:
+        if batch.rows is None or (marked := Marked.of(batch.rows)) is None:
             return
-        names, content = found
-        if names and self._read.issuperset(names):
+        names, content = marked.names, marked.rows
+        if marked.apart or (names and self.read.issuperset(names)):
             batch.rows = content
+            batch.left_out = {name: kind for name, kind in self._left_out.items() if name in names} or None
             return
         try:
             rows = _decode_cells(content)
         except msgspec.ValidationError:  # Such rows are single values, which have no columns.
             batch.rows = content
             return
-        cells = [(row, name) for row in rows if row for name in _names(row) if name not in self._read]
+        cells = [(row, name) for row in rows if row for name in _names(row) if name not in self.read]
         cells = [(row, name) for row, name in cells if row[name] != _NULL]  # type: ignore[index]
         kinds = self._left_out | self._judge({name for _, name in cells}, content)
         for row, name in cells:
-            if name not in self._read:
+            if name not in self.read:
                 _take_out(row, name)
         batch.rows = _encode(rows)
         batch.left_out = {name: kinds[name] for _, name in cells if name in kinds} or None
 
     def _judge(self, names: set[Column], content: bytes) -> dict[Column, str]:
         """Returns those that are new and left out, with the types of their values."""
-        if not (new := names - self._removed - self._left_out.keys()):
+        if not (new := names - self.unread):
             return {}
         rows = decode(content)
         kinds = {name: type(row[name]).__name__ for row in rows if row for name in _names(row) if row[name] is not None}
@@ -69,14 +71,13 @@ class ReadColumns:
         with suppress(throwaway.Unchecked):
             experiment = partial(_experiment, self.open_collator, content, {name: kinds[name] for name in new})
             read, removed, settled = throwaway.once(experiment, _SECONDS)
-        self._read, self._removed, self._failures = (
-            self._read | read,
-            self._removed | removed,
-            self._failures + (not settled),
-        )
+        self.read |= read
+        self.unread |= removed
+        self._failures += not settled
         left_out = {name: kinds[name] for name in new - read - removed}
         if settled or self._failures >= _FAILED_EXPERIMENTS:
             self._left_out |= left_out
+            self.unread.update(left_out)
         return left_out
 
 
@@ -94,10 +95,10 @@ def _take_out(row: Row, name: Column) -> None:
 
 
 def _experiment(
-    open_collator: Callable[[], Collator | None], content: bytes, kinds: Mapping[Column, str]
+    open_collator: Callable[[], Collator | None] | None, content: bytes, kinds: Mapping[Column, str]
 ) -> tuple[set[Column], set[Column], bool]:
     """The columns that are read, those that Trainer removes before the collator, and whether the rows were taken."""
-    if (collator := open_collator()) is None:
+    if open_collator is None or (collator := open_collator()) is None:
         return set(), set(), True
     removed = set(kinds).difference(
         collator.signature_columns if isinstance(collator, RemoveColumnsCollator) else kinds

@@ -20,7 +20,7 @@ from hf_sentinel.failure import Failure
 from hf_sentinel.files import write_atomically
 from hf_sentinel.messages import InputError, warn_of_fault
 from hf_sentinel.recording import formats, places, status, trust
-from hf_sentinel.recording.codec import columns_and_rows
+from hf_sentinel.recording.codec import Marked
 from hf_sentinel.recording.formats import Batch, Command, Ending, Meta, Phase, Window, summary
 from hf_sentinel.recording.ring import RingWriter, create, write_at
 from hf_sentinel.recording.room import Room
@@ -57,7 +57,7 @@ def _harmless(method: F) -> F:
 
 
 def _without_marked_rows(batch: Batch) -> None:
-    if batch.rows and columns_and_rows(batch.rows):
+    if batch.rows and Marked.of(batch.rows):
         batch.rows = None
 
 

@@ -1,48 +1,56 @@
 """The rows of a batch, on their way from the loader to the record."""
 
 from collections import UserDict
+from collections.abc import Set
 
-from hf_sentinel.recording.codec import Column, Encoder, lightened, with_columns
+from hf_sentinel.recording.codec import Column, Encoder, Marked, lightened
 from hf_sentinel.scan.loading import Row
 
 
 class RowEncoder:
     """Once a batch's rows have gone over the budget, heavy floats are left to the collated batch.
 
-    Rows with any column but the `usual` ones are marked, and the recorder then leaves out what nothing reads.
+    Rows with a column that is not known to be `read` are marked, and the recorder leaves out what nothing reads.
+    The sets may grow. Columns that are known to be `unread` are encoded apart, which spares the recorder a search.
     """
 
-    def __init__(self, budget: int, usual: frozenset[Column] = frozenset()) -> None:
-        self._budget, self._usual, self._heavy, self._encoder = budget, usual, False, Encoder()
+    def __init__(self, budget: int, read: Set[Column] = frozenset(), unread: Set[Column] = frozenset()) -> None:
+        self._budget, self._read, self._unread, self._heavy, self._encoder = budget, read, unread, False, Encoder()
 
-    def __reduce__(self) -> tuple[type, tuple[int, frozenset[Column]]]:
-        return RowEncoder, (self._budget, self._usual)
+    def __reduce__(self) -> tuple[type, tuple[int, Set[Column], Set[Column]]]:
+        return RowEncoder, (self._budget, self._read, self._unread)
 
     def encode(self, rows: list[Row]) -> bytes | None:
         """None where they do not fit. Without its rows a batch is still guarded and replayed."""
-        encoder = self._encoder
-        encoder.exact = True
+        self._encoder.exact = True
         try:
-            content = b"" if self._heavy else encoder.encode(rows)
+            content = b"" if self._heavy else self._encoded(rows)
             if self._heavy or len(content) > self._budget:
-                self._heavy, content = True, encoder.encode([lightened(row) for row in rows])
-            return self._marked(rows, content) if len(content) <= self._budget else None
+                self._heavy, content = True, self._encoded([lightened(row) for row in rows])
         except Exception:
             return None
+        return content if len(content) <= self._budget else None
 
-    def _marked(self, rows: list[Row], content: bytes) -> bytes:
-        usual = self._usual
+    def _encoded(self, rows: list[Row]) -> bytes:
+        encode, read = self._encoder.encode, self._read
         for row in rows:
-            if type(row) is not dict or not usual.issuperset(row):
+            if type(row) is not dict or not row.keys() <= read:
                 break
         else:
-            return content
-        if all(isinstance(row, dict | UserDict) for row in rows):  # A subclass's own `__iter__` is not to be called.
-            names = (dict.keys(row if isinstance(row, dict) else row.data) for row in rows)
-            return with_columns(set().union(*names), content)
-        if all(type(row) in (tuple, list) for row in rows):
-            return with_columns(range(max(map(len, rows))), content)
-        return with_columns((), content)
+            return encode(rows)
+        cells = [row.data if isinstance(row, UserDict) else row for row in rows]
+        if all(type(row) is dict for row in cells):
+            names = list({name: None for row in cells for name in row})
+            unread = {name for name in names if name not in read and any(row.get(name) is not None for row in cells)}
+            if not unread:
+                return encode(rows)
+            if unread <= self._unread:
+                kept = [{name: value for name, value in row.items() if name not in unread} for row in cells]
+                apart = [{name: row[name] for name in unread if name in row} for row in cells]
+                return Marked(names, encode(kept), encode(apart)).packed()
+        else:
+            names = list(range(max(map(len, rows)))) if all(type(row) in (tuple, list) for row in rows) else []
+        return Marked(names, encode(rows)).packed()
 
     @property
     def exact(self) -> bool:
