@@ -95,7 +95,11 @@ def test_preflight_only_sees_the_run_after_its_callbacks_and_writes_nothing(pref
     def script():
         rows = tiny.class_rows(16)
         faults.poisoned(rows[3], tiny.VOCAB), faults.poisoned(rows[5], tiny.VOCAB + 1)
-        tiny.trainer("out", tiny.bert(), rows, Resizes(), save_strategy="steps", save_steps=1).train()
+        trainer = tiny.trainer("out", tiny.bert(), rows, Resizes(), save_strategy="steps", save_steps=1)
+        try:
+            trainer.train()
+        finally:
+            trainer.save_model()
 
     assert [finding["rows"] for finding in preflight_only(script)["findings"] if finding["severity"] == "error"] == [
         [5]

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from dataclasses import replace
 from typing import NoReturn
 
@@ -12,6 +11,7 @@ from hf_sentinel import api, settings
 from hf_sentinel.integrations import rehearsing
 from hf_sentinel.integrations.callback import Sentinel, sentinel_of
 from hf_sentinel.messages import log, one_line
+from hf_sentinel.rehearsal.run import end_process
 from hf_sentinel.report import SentinelError
 from hf_sentinel.supervisor.job import Job, Rerun, Resume
 from hf_sentinel.trainers import preparation, steering
@@ -70,7 +70,7 @@ def _preflight(job: Job, trainer: Trainer, obstacle: Exception | None) -> NoRetu
         report.notes.append(f"train() failed here before its first batch, so its set-up is incomplete ({why})")
     if trainer.is_world_process_zero():
         job.save_preflight(report)
-    sys.exit(0)  # The supervisor prints the report and sets the exit code.
+    _end_together(trainer)  # The supervisor prints the report and sets the exit code.
 
 
 def _train(trainer: Trainer, train: steering.Train, checkpoint: object, is_trial: bool) -> object:
@@ -94,7 +94,13 @@ def _rerun(trainer: Trainer, train: steering.Train, rerun: Rerun) -> NoReturn:
     steering.write_to(trainer.args, rerun.output_dir)  # The script may have set the folder afterwards.
     trainer.add_callback(steering.UpToStep(rerun.step))
     train(rerun.checkpoint or False)
-    sys.exit(0)  # What follows in the script would save or push a model.
+    _end_together(trainer)
+
+
+def _end_together(trainer: Trainer) -> NoReturn:
+    """What follows in the script, even in a `finally`, would save or upload a model."""
+    trainer.accelerator.wait_for_everyone()
+    end_process(0)
 
 
 def _resume(job: Job, trainer: Trainer, train: steering.Train, resume: Resume) -> object:

@@ -74,7 +74,7 @@ def run_once(
                     child.wait(0.5)
                 if hang_timeout and child.poll() is None:
                     hang = hangs.check(job, hang_timeout, max(relay.last_output for relay in relays))
-        ends_all = bool(hang or received or plan.is_thrown_away)
+        ends_all = bool(hang or plan.is_thrown_away)
     finally:
         own |= _marked(job)
         if ends_all or child.returncode:
@@ -101,13 +101,15 @@ def run_once(
         left_running=left_running,
         notes=_notes_on_writes(job, spared),
     )
+    if outcome.interrupted and outcome.failed:
+        end_what_was_left(outcome)
     if outcome.attempts:
         _leave_note(outcome.attempts[-1].attempt, seen, hang)
     return outcome
 
 
 def end_what_was_left(outcome: Outcome) -> None:
-    """Before the command starts again after a failure, since those processes may hold its devices or ports."""
+    """For a command that was told to end, or that starts again and may need their devices or ports."""
     names = []
     for member in outcome.left_running:
         with suppress(psutil.Error):
