@@ -1,5 +1,6 @@
 """`run --rehearse` meets at once what a run would meet late, and leaves nothing behind."""
 
+import multiprocessing
 import os
 import re
 import shutil
@@ -391,12 +392,17 @@ class Indexed(torch.utils.data.Dataset):
         return dict(self.rows[index])
 
 
+def with_a_persistent_worker():
+    multiprocessing.set_start_method("fork", force=True)  # Only a worker that is the script's child ends with it.
+    return {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+
+
 BY_LENGTH = {"group_by_length": True} if OLD else {"train_sampling_strategy": "group_by_length"}
 LOADINGS = {
     "in order": lambda: {"trainer_class": tiny.InOrder},
     "by length": lambda: BY_LENGTH,
     "own dataset": lambda: {"train": Indexed()},
-    "workers": lambda: {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    "workers": with_a_persistent_worker,
     "accumulation": lambda: {"gradient_accumulation_steps": 20, "num_train_epochs": 3},
     "two splits": lambda: {"extra": {"eval_dataset": dict.fromkeys("ab", Dataset.from_list(late.rows()))}},
 }

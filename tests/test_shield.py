@@ -1,6 +1,7 @@
 """A start that is thrown away changes none of the user's files, by whatever path and program it reaches them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,8 @@ WRITES_IN_PYTHON = {
     "a hard link in a cache": f"os.link({BEST!r}, new := 'models--a--b/new'); open(new, 'w').write('new')",
     "a descriptor": f"open('/proc/self/fd/%d' % os.open({BEST!r}, os.O_RDONLY), 'w').write('new')",
     "another folder": "os.chdir('out/best'); open('model.safetensors', 'w').write('new')",
+    "deleting": f"os.remove({BEST!r})",
+    "making anew": f"os.remove({BEST!r}); open({BEST!r}, 'x').write('new')",
     "truncating": f"os.truncate({BEST!r}, 1)",
     "replacing": f"open('new', 'w').write('new'); os.replace('new', {BEST!r})",
     "copying": f"shutil.copy2('data.txt', {BEST!r})",
@@ -38,8 +41,8 @@ WRITES_OUTSIDE_PYTHON = {
     "libc": f"import ctypes; ctypes.CDLL(None).creat({BEST.encode()!r}, 0o600)",
 }
 LOSSES_IN_PYTHON = {
-    "a file": (f"os.remove({BEST!r})", f"delete {{}}/{BEST}"),
-    "a tree": ("shutil.rmtree('out/best', ignore_errors=True)", f"delete {{}}/{BEST}"),
+    "a file that becomes a folder": ("os.remove('data.txt'); os.mkdir('data.txt')", "(delete|replace) {}/data.txt"),
+    "a tree": ("shutil.rmtree('out/best', ignore_errors=True)", "delete {}/out/best(/model.safetensors)?"),
     "a link": ("os.remove('linked')", "delete {}/linked"),
     "a folder that moves": ("os.rename('out/best', 'out/old')", "move {}/out/best"),
     "a link that is replaced": ("os.symlink('out', 'new'); os.replace('new', 'linked')", "replace {}/linked"),
@@ -102,10 +105,10 @@ def test_without_the_kernel_a_write_is_refused(start, without_seccomp, way):
 
 
 @pytest.mark.parametrize("way", LOSSES_IN_PYTHON)
-def test_a_deletion_or_a_move_is_refused(start, on_any_system, tmp_path, way):
+def test_what_no_copy_can_stand_for_is_refused(start, on_any_system, tmp_path, way):
     code, told = LOSSES_IN_PYTHON[way]
     outcome, refusal = start(code)
-    assert outcome.failed and f"about to {told.format(tmp_path)}," in refusal
+    assert outcome.failed and re.search(f"about to {told.format(re.escape(str(tmp_path)))},", refusal)
 
 
 def test_a_refusal_ends_the_command_that_ignores_it(start, seccomp_answers):
@@ -148,13 +151,13 @@ def test_a_cache_that_the_script_chooses_is_written_and_kept(start, on_any_syste
     (home / "datasets").mkdir(), (home / "datasets/old").touch(), (home / "mine").touch()
     choose = f"os.environ['HF_HOME'] = home = {str(home)!r}; import huggingface_hub.constants\n"
     assert start(choose + "os.rename(home + '/datasets/old', home + '/datasets/new')")[0].code == 0
-    assert "about to delete" in start(choose + "os.remove(home + '/mine')")[1]
+    assert "about to move" in start(choose + "os.rename(home + '/mine', home + '/other')")[1]
     assert {path.name for path in home.rglob("*")} == {"datasets", "new", "mine"}
 
 
 def test_a_project_inside_a_cache_is_still_the_users(start, on_any_system, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path.parent))
-    assert "about to delete" in start(f"os.remove({BEST!r})")[1]
+    assert "about to delete" in start("os.rmdir('empty')")[1]
 
 
 def test_reading_back_is_refused_only_if_the_content_differs(start, seccomp_answers):

@@ -1,7 +1,7 @@
 """Answering the system calls of a start that is thrown away.
 
-New files are let through and noted. A write to a file of the user's goes to a copy. Where a copy would not do, as for
-a deletion, the caller is ended before the call.
+New files are let through and noted. A write to a file of the user's goes to a copy. Where a copy would not do, as when
+a folder is deleted, the caller is ended before the call.
 """
 
 import ctypes
@@ -39,6 +39,8 @@ class Shield:
         self._cleanup = ExitStack()
         self._copies: Copies | None = None
         self._unaltered: set[str] = set()
+        self._deleted: set[str] = set()
+        """Files that the command takes for deleted. Each has an empty copy, for when it is made again."""
 
     def start(self, launch: Callable[[], T]) -> T:
         """Call `launch` in a thread of its own, since the filter binds that thread and whatever it starts."""
@@ -61,7 +63,7 @@ class Shield:
         changed, read_again = self._copies.close() if self._copies else ([], [])
         if read_again:
             self._refuse(
-                f"the command wrote {listed(read_again, 3)} and then read it. Your file was kept as it is, so the "
+                f"the command changed {listed(read_again, 3)} and then read it. Your file was kept as it is, so the "
                 "command read the old content. Move that file away, or have the script write to a new path"
             )
         return sorted({*changed, *self._unaltered})
@@ -94,10 +96,11 @@ class Shield:
     def _open(self, call: Call, path: str) -> None:
         assert self._copies
         needs_copy = path in self._copies or (call.flags & CHANGING and self._would_change(path))
-        if call.is_exclusive or not needs_copy:
+        if (call.is_exclusive and path not in self._deleted) or not needs_copy:
             if call.flags & os.O_CREAT:
                 self._ownership.will_make(path)
             return call.let_through()
+        self._deleted.discard(path)
         appends = call.flags & os.O_APPEND and call.flags & os.O_ACCMODE == os.O_WRONLY
         is_needless = call.flags & os.O_TRUNC or (appends and os.path.getsize(path) > LARGEST_COPIED)
         return call.open_instead(self._copy_of(path, with_content=not is_needless))
@@ -109,29 +112,37 @@ class Shield:
         return call.skip()
 
     def _make(self, call: Call, path: str) -> None:
+        if path in self._deleted:
+            raise _Refused(refusal("replace", path))
         self._ownership.will_make(path)
         call.let_through()
 
     def _delete(self, call: Call, path: str) -> None:
         if path == self._question:
             return call.skip()
-        if not self._ownership.is_users(path) or _is_full_folder(path):
+        if not self._ownership.is_users(path) or self._is_full_folder(path):
             return call.let_through()
-        raise _Refused(refusal("delete", path))
+        if not _is_plain_file(path):
+            raise _Refused(refusal("delete", path))
+        os.truncate(self._copy_of(path, with_content=False), 0)
+        self._deleted.add(path)
+        return call.skip()
 
     def _move(self, call: Call, source: str, target: str) -> None:
-        if not os.path.lexists(source) or (call.flags & _NO_REPLACING and os.path.lexists(target)):
+        is_taken = os.path.lexists(target) and target not in self._deleted
+        if not os.path.lexists(source) or (call.flags & _NO_REPLACING and is_taken):
             return call.let_through()
         if self._ownership.is_users(source):
             raise _Refused(refusal("move", source))
-        if not self._ownership.is_users(target) or (_is_full_folder(target) and not call.flags & _EXCHANGE):
+        if not self._ownership.is_users(target) or (self._is_full_folder(target) and not call.flags & _EXCHANGE):
             self._ownership.will_make(target, source)
             return call.let_through()
-        are_files = all(os.path.isfile(path) and not os.path.islink(path) for path in (source, target))
+        are_files = _is_plain_file(source) and _is_plain_file(target)
         if call.flags & _EXCHANGE or not are_files or os.stat(source).st_nlink > 1:
             raise _Refused(refusal("replace", target))
         assert self._copies
         self._copies.replace(target, source)
+        self._deleted.discard(target)
         return call.skip()
 
     def _alter(self, call: Call, path: str) -> None:
@@ -146,6 +157,11 @@ class Shield:
         """The kernel itself refuses a file that is read-only, as it will in the real run."""
         return self._ownership.holds_users_content(path) and os.access(path, os.W_OK)
 
+    def _is_full_folder(self, path: str) -> bool:
+        """The kernel neither deletes nor replaces one, in the real run either."""
+        names = os.listdir(path) if os.path.isdir(path) and not os.path.islink(path) else []
+        return any(os.path.join(path, name) not in self._deleted for name in names)
+
     def _copy_of(self, path: str, *, with_content: bool) -> str:
         assert self._copies
         if with_content and path not in self._copies and os.path.getsize(path) > LARGEST_COPIED:
@@ -156,6 +172,5 @@ class Shield:
         return self._copies.of(path, with_content=with_content)
 
 
-def _is_full_folder(path: str) -> bool:
-    """The kernel neither deletes nor replaces one."""
-    return os.path.isdir(path) and not os.path.islink(path) and bool(os.listdir(path))
+def _is_plain_file(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.islink(path)
