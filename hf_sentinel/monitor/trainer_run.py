@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerControl
 
 from hf_sentinel.diagnosis.spikes.findings import to_show
 from hf_sentinel.failure import NON_FINITE_GRADIENTS
-from hf_sentinel.messages import survived, warn_of_fault
+from hf_sentinel.messages import warn_of_fault
 from hf_sentinel.monitor import gradients
 from hf_sentinel.monitor.attempt import Attempt, Supervisor, open_record, row_count
 from hf_sentinel.monitor.checkpoints import Checkpoints, step_of
@@ -18,6 +18,7 @@ from hf_sentinel.monitor.config import Config
 from hf_sentinel.monitor.evaluation import Evaluations
 from hf_sentinel.monitor.idleness import IdleWatch
 from hf_sentinel.monitor.loaders.tap import Tap, loader_behind
+from hf_sentinel.monitor.loaders.taps import UNSEEN_LOADER
 from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.monitor.sites import site_of_trainer
 from hf_sentinel.monitor.skipping import Skip
@@ -34,7 +35,6 @@ from hf_sentinel.trainers.stock import StockTrainer
 
 T = TypeVar("T")
 _RULE = NonFiniteGradient().name
-_UNSEEN_LOADER = object()
 Window = tuple[list[Batch], torch.Tensor | int | None]
 """The batches of an optimizer step, and the count of items that their loss is divided by."""
 
@@ -145,8 +145,7 @@ class TrainerRun:
 
     def _get_train_dataloader(self, original: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         self._loader = loader = original(*args, **kwargs)
-        with survived("the rows of each batch may not be known"):
-            self.attempt.taps.on(loader, "train")
+        self.attempt.taps.on(loader, "train")
         return loader
 
     def expect_new_epoch(self) -> None:
@@ -176,6 +175,9 @@ class TrainerRun:
             recorder.mark("data")
         with tap:
             window = batches, items = original(*args, **kwargs)
+        if not isinstance(batches, list | tuple):  # Reading them here would use them up, or run their code twice.
+            self._epoch = None
+            return window
         self._window = notes = tap.take(batches)
         self._waiting, self._losses = notes[tap.notes_per_batch - 1 :: tap.notes_per_batch], []
         try:
@@ -211,7 +213,7 @@ class TrainerRun:
 
     def _meet_at_the_step(self, inputs: Batch) -> Tap:
         """Guard and record a batch of a subclass's own loop, which has fetched it without `get_batch_samples`."""
-        tap, recorder = self.attempt.taps.on(_UNSEEN_LOADER, "train"), self._recorder
+        tap, recorder = self.attempt.taps.on(UNSEEN_LOADER, "train"), self._recorder
         recorder.step, recorder.split = self._trainer.state.global_step + 1, "train"
         self._begin(tap)
         self._window, self._losses = self.attempt.enter_alone(tap, inputs), []

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, dataloader
 
-from hf_sentinel.monitor.loaders.fetching import Noting, can_be_watched, noted_fetch
+from hf_sentinel.monitor.loaders.fetching import Fetcher, Noting, can_be_watched, noted_fetch
 from hf_sentinel.monitor.loaders.workers import Inbox, WorkerStart
 from hf_sentinel.monitor.note import BatchNote
-from hf_sentinel.patches import Patches, is_written_in
+from hf_sentinel.patches import Patches, argument, is_written_in
 from hf_sentinel.probe.step import Batch
 
 
@@ -35,13 +35,13 @@ def watch_new_iterators(noting_for: Callable[[DataLoader], Noting | None], patch
     """While the patches hold, watch each new iterator over a loader for which `noting_for` has an answer."""
 
     def construct(original: Callable[..., None], iterator: object, /, *args: Any, **kwargs: Any) -> None:
-        loader = args[0] if args else kwargs.get("loader")
+        loader = argument(args, kwargs, 0, "loader")
         noting = noting_for(loader) if iterator not in _watched else None
         with Patches() as starting:
             if noting:
                 _watched[iterator] = watched = WatchedIterator(iterator, loader)
                 if isinstance(iterator, dataloader._MultiProcessingDataLoaderIter):
-                    start = WorkerStart(loader.worker_init_fn, iterator, watched.open_inbox(), noting)
+                    start = WorkerStart(loader.worker_init_fn, iterator, watched.inbox, noting)
                     starting.set(loader, "worker_init_fn", start)  # Only the iterator's constructor reads it.
             original(iterator, *args, **kwargs)
 
@@ -57,14 +57,11 @@ class WatchedIterator:
     """It lives as long as the iterator, and holds that weakly, since workers end when nothing refers to it."""
 
     def __init__(self, iterator: Any, loader: DataLoader) -> None:
-        self._iterator, self.loader, self.dataset = weakref.ref(iterator), weakref.ref(loader), loader.dataset
-        self._note, self._inbox = BatchNote(), None
+        self._iterator: Callable[[], Any] = weakref.ref(iterator)
+        self.loader, self.dataset, self.inbox, self._note = weakref.ref(loader), loader.dataset, Inbox(), BatchNote()
         iterator._next_data = self._next_data
-
-    def open_inbox(self) -> Inbox:
-        iterator, self._inbox = self._iterator(), Inbox()
-        iterator._get_data, iterator._process_data = self._get_data, self._process_data
-        return self._inbox
+        if isinstance(iterator, dataloader._MultiProcessingDataLoaderIter):
+            iterator._get_data, iterator._process_data = self._get_data, self._process_data
 
     @property
     def is_at_start(self) -> bool:
@@ -73,7 +70,8 @@ class WatchedIterator:
     def read(self, noting: Noting, announce: Callable[[BatchNote], None]) -> Batch:
         """Have the iterator make its next batch. Whether this returns or raises, `take_note` then has the note."""
         iterator = self._iterator()
-        fetcher, next_data = getattr(iterator, "_dataset_fetcher", None), type(iterator)._next_data
+        fetcher: Fetcher = getattr(iterator, "_dataset_fetcher", None)
+        next_data = type(iterator)._next_data
         if not can_be_watched(fetcher):
             return next_data(iterator)
         fetcher.fetch = functools.partial(noted_fetch, fetcher, note=self._note, noting=noting, announce=announce)
@@ -95,9 +93,9 @@ class WatchedIterator:
     def _get_data(self) -> tuple[object, object]:
         iterator = self._iterator()
         message = type(iterator)._get_data(iterator)
-        self._inbox.receive(*message)
+        self.inbox.receive(*message)
         return message
 
     def _process_data(self, result: object, *args: object, **kwargs: object) -> Batch:
-        iterator, self._note = self._iterator(), self._inbox.note_of(result)
+        iterator, self._note = self._iterator(), self.inbox.note_of(result)
         return type(iterator)._process_data(iterator, result, *args, **kwargs)

@@ -11,7 +11,7 @@ from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.recording.codec import Encoder
 
-_Digests = dict[object, int]
+_Digests = dict[str, int]
 """A checksum of each entry of a batch, the largest entry first."""
 
 
@@ -54,7 +54,7 @@ def _digests(batch: Batch) -> _Digests:
     """Entries that cannot be encoded whole are left out."""
     encoder, found = Encoder(), []
     with suppress(Exception):
-        for name, value in (entries_of(batch) or {None: batch}).items():
+        for name, value in (entries_of(batch) or {"": batch}).items():
             encoder.exact = True
             content = encoder.encode(value)
             found += [(-len(content), name != "input_ids", name, xxhash.xxh3_64_intdigest(content))] * encoder.exact

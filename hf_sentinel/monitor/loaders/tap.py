@@ -131,7 +131,8 @@ class Tap:
                 note.error = error
                 kept = not self._hooks.replaces(self.split) or self._hooks.admit(self, note)
                 if note.failed:
-                    self._failure, note = note, None  # The exception's traceback holds this frame.
+                    self._failure = note
+                    del note  # The exception's traceback holds this frame, and the note holds the exception.
                     raise
             else:
                 note = self._numbered(iterator.take_note())
