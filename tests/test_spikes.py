@@ -267,7 +267,8 @@ def test_the_model_of_another_user_is_replayed_only_on_trust(tmp_path, monkeypat
     monkeypatch.setattr(trust, "_key", lambda _: b"another user's")
     (finding,) = spikes_of(tmp_path)
     assert not finding.rows and "--trust" in finding.fix
-    assert diagnose(tmp_path, trust=True).findings[0].rows == [BAD]
+    (finding,) = diagnose(tmp_path, trust=True).findings
+    assert finding.rows == [BAD], finding.evidence
 
 
 class DropsUpdates(hf.TrainerCallback):

@@ -12,6 +12,7 @@ import msgspec
 
 from hf_sentinel import process
 from hf_sentinel.contract import Contract
+from hf_sentinel.files import cache_dir, with_the_cache
 from hf_sentinel.messages import InputError
 from hf_sentinel.recording import formats, places
 from hf_sentinel.recording.formats import Batch, Ending, Exit, Meta, Skipped, Spike, Status, Window, summary
@@ -36,9 +37,9 @@ class Record:
             raise InputError(f"{path / formats.META} is missing or damaged, so the record cannot be read. Run again.")
         self.meta = meta
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         """Another process reads the files for itself."""
-        return Record, (self.path,)
+        return with_the_cache, (cache_dir().absolute(), Record, self.path)
 
     def _json(self, name: str, kind: type[T]) -> T | None:
         with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):

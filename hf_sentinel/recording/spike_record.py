@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hf_sentinel.files import cache_dir, with_the_cache
 from hf_sentinel.recording import formats, places
 from hf_sentinel.recording.formats import Batch, Window
 from hf_sentinel.recording.record import Record
@@ -22,8 +23,8 @@ class SpikeRecord(Record):
         self._name = formats.SPIKE_BATCHES.format(step)
         self._ranks = [Record(file.parent) for file in places.matching(path.parent, f"rank-*/{self._name}")]
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return SpikeRecord, (self.path, self.step)
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        return with_the_cache, (cache_dir().absolute(), SpikeRecord, self.path, self.step)
 
     @property
     def is_whole(self) -> bool:
