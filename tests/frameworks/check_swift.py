@@ -1,10 +1,12 @@
 """ms-swift, through `swift sft` and `swift rlhf`. It refuses to pack without flash attention."""
 
 import json
+import shutil
 
 import pytest
 
 from tests.frameworks.harness import SAVED_AT, STEPS, Framework
+from tests.support import tiny
 
 COMMON = {
     "model": "model", "model_type": "llama", "template": "chatml", "check_model": False, "tuner_type": "lora",
@@ -40,3 +42,11 @@ def test_installing_changes_no_pin():
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_healthy_run_is_unharmed(tmp_path, recipe, resumes):
     FRAMEWORK.check_unharmed(recipe, tmp_path, resumes=resumes)
+
+
+def test_the_batches_of_its_own_dispatcher_are_guarded(tmp_path):
+    shutil.copytree(FRAMEWORK.folder / "model", tmp_path / "model")
+    tiny.llama(vocab_size=300, max_position_embeddings=512).save_pretrained(tmp_path / "model")
+    recipes = {"small": FRAMEWORK.recipes["streaming"] | {"model": str(tmp_path / "model")}}
+    report = Framework("swift", recipes, command).watched("small", tmp_path / "watched", status=1).report
+    assert (report.status, report.errors[0].rule) == ("stopped", "token-out-of-vocab"), report
