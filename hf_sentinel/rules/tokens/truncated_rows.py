@@ -10,6 +10,8 @@ Fix: raise `max_length`, or split long texts.
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from hf_sentinel.contract import Contract, tasks
 from hf_sentinel.data.columns import IGNORED
 from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, quoted, rows_where
@@ -34,7 +36,7 @@ class TruncatedRows(Rule):
         longest = values.longest
         if longest < 16:
             return ()
-        reach = Hit(values.lengths.argmax(keepdims=True), variant=f"{_REACH}{longest}")
+        reach = Hit(np.array([values.lengths.argmax()]), variant=f"{_REACH}{longest}")
         if longest % 8 and longest % 10 and longest != contract.tokens.max_length:
             return [reach]
         if contract.cut_length not in (None, longest) or 200 * (values.lengths == longest).sum() < len(values):
