@@ -50,6 +50,7 @@ def test_the_demo(example, capsys):
         ("accelerate_loop.py", "finished", "loop"),
     ],
 )
+@pytest.mark.slow
 def test_an_example_tells_its_story_and_trains(example, capsys, name, told, folder):
     example(name)
     assert told in capsys.readouterr().out and diagnose(f"out/{folder}").status == "finished"
@@ -70,6 +71,7 @@ def test_the_loop_that_segfaults(example):
         ("first-step", "bad-setup", []),
     ],
 )
+@pytest.mark.slow
 def test_a_forum_case_gets_its_answer(example, case, verdict, rows):
     if rows:
         with pytest.raises((ValueError, IndexError)):
