@@ -67,7 +67,8 @@ def take_kernels_out() -> None:
         if name.partition(".")[0] not in _PATCHED_PACKAGES or type(home) is not types.ModuleType:
             continue
         classes = [one for one in vars(home).values() if type(one) is type and one.__module__ == name]
-        fused = [(owner, key) for owner in (home, *classes) for key, one in vars(owner).items() if _is_kernel(one)]
+        owners: list[type | types.ModuleType] = [home, *classes]
+        fused = [(owner, key) for owner in owners for key, one in vars(owner).items() if _is_kernel(one)]
         if fused and home.__spec__ and home.__spec__.loader:
             home.__spec__.loader.exec_module(fresh := importlib.util.module_from_spec(home.__spec__))
             for owner, key in fused:

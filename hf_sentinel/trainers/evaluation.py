@@ -48,7 +48,7 @@ class Evaluation:
         return "eval_" + args.metric_for_best_model.removeprefix("eval_")
 
     def step(self, batch: Batch, longest: bool) -> tuple[torch.Tensor | None, Any, Any]:
-        """The loss, predictions and labels, in a worker. Generation ends at once, or if `longest` at its limit."""
+        """The loss, predictions and labels, in a child. Generation ends at once, or if `longest` at its limit."""
         trainer, limit = self._trainer, getattr(self._args, "generation_max_length", None)
 
         def generate(*_: object, **inputs: object) -> torch.Tensor:
