@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,7 +52,7 @@ def run_once(
     clues, kills_before = Clues(), process.oom_kills()
     relays = [Relay(2, clues), *([Relay(1, None)] if hang_timeout else [])]
     shield = Shield(str(job.path), job.note_refusal)
-    launch = functools.partial(
+    launch: Callable[[], subprocess.Popen[bytes]] = functools.partial(
         subprocess.Popen, plan.command, env=job.prepare(plan), cwd=folder, stderr=relays[0].child_end,
         stdout=relays[-1].child_end if hang_timeout or quiet else None,
     )  # fmt: skip
