@@ -29,13 +29,17 @@ def free_memory(device: torch.device, shared_by: int = 1) -> int:
     return min(free for _, free in _limits(device, shared_by))
 
 
-def reserve(device: torch.device) -> torch.Tensor:
-    """Held while sizes are tried, since one that only just fits now would not fit at every step.
+def steps_to_settle(device: torch.device) -> int:
+    """On the host, freed tensors leave holes in malloc's heap, so the same batch needs more on its next few passes.
 
-    On the host, tensors of under 32 MB leave holes in malloc's heap. A size is tried on two batches, and the same
-    batches need up to two thirds more after some dozens.
+    The reserve covers the growth that is left after these steps.
     """
-    share = 2 if device.type == "cpu" else 8
+    return 3 if device.type == "cpu" else 1
+
+
+def reserve(device: torch.device) -> torch.Tensor:
+    """Held while sizes are tried, since one that only just fits now would not fit at every step."""
+    share = 4 if device.type == "cpu" else 8
     return torch.ones(min(free_memory(device) // share, _LARGEST_RESERVE), dtype=torch.uint8, device=device)
 
 

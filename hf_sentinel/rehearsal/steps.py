@@ -14,7 +14,7 @@ from hf_sentinel.probe.throwaway import Unchecked
 from hf_sentinel.rehearsal.feeding import Chosen, Drawn, feed
 from hf_sentinel.rehearsal.journal import Journal
 from hf_sentinel.rehearsal.progress import Fitting, Stage
-from hf_sentinel.rehearsal.resources import reserve, wait_for
+from hf_sentinel.rehearsal.resources import reserve, steps_to_settle, wait_for
 from hf_sentinel.rehearsal.words import in_time
 from hf_sentinel.trainers.milestones import remaining
 from hf_sentinel.trainers.stock import StockTrainer
@@ -29,7 +29,7 @@ class Step(NamedTuple):
     """Empty where the loader cannot be told what to draw."""
 
 
-def _steps_for(chosen: Chosen | None, accumulation: int, fitting: Fitting | None) -> list[Step]:
+def _steps_for(chosen: Chosen | None, accumulation: int, fitting: Fitting | None, steps_per_size: int) -> list[Step]:
     """The optimizer makes its state in the first, so whatever is costly is tried after that too."""
     if chosen is None:
         return [Step("ordinary-steps", [])] * (1 + _ORDINARY_STEPS)
@@ -38,7 +38,9 @@ def _steps_for(chosen: Chosen | None, accumulation: int, fitting: Fitting | None
     ordinary = [Step("ordinary-steps", list(islice(drawn, accumulation))) for _ in range(_ORDINARY_STEPS)]
     if fitting and fitting.split != "train":
         return ordinary
-    costly = list(map(chosen.costliest_at, fitting.sizes) if fitting else map(Drawn, choice.costliest))
+    costly = list(map(Drawn, choice.costliest))
+    if fitting:
+        costly = [chosen.costliest_at(size) for size in fitting.sizes for _ in range(steps_per_size)]
     steps = [Step("costliest-batch", [batch] * accumulation) for batch in [costly[0], *costly]]
     if fitting:
         return steps
@@ -65,7 +67,8 @@ class Stepper:
             journal.gap(f'the longest rows of "train" were not sought, as {reason}')
             journal.left_out("costliest-batch", f"it cannot be found, as {reason}")
         self._load = self._chosen.load() if self._chosen else None
-        self._steps = _steps_for(self._chosen, accumulation, fitting)
+        self._steps_per_size = steps_to_settle(trainer.args.device)
+        self._steps = _steps_for(self._chosen, accumulation, fitting, self._steps_per_size)
         self._reserve = reserve(trainer.args.device) if fitting else None
         self._epoch: tuple[Iterator[Batch], Iterator[Batch]] | None = None
         """The iterator that Trainer holds, and the one to read in its place."""
@@ -103,7 +106,7 @@ class Stepper:
         step, self._done = self._steps[self._done], self._done + 1
         self._seconds.append(time.monotonic() - self._began)
         if self._fitting and self._fitting.split == "train":
-            self._journal.progress.fitted = self._done - 1
+            self._journal.progress.fitted = (self._done - 1) // self._steps_per_size
         if self.is_over or self._steps[self._done].stage != step.stage or self._trainer.control.should_training_stop:
             self._journal.passed(self._told(step))
         if self._trainer.control.should_training_stop:

@@ -1,11 +1,10 @@
 """One start of the supervised command, from its launch to its end."""
 
-import functools
 import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,10 +51,11 @@ def run_once(
     clues, kills_before = Clues(), process.oom_kills()
     relays = [Relay(2, clues), *([Relay(1, None)] if hang_timeout else [])]
     shield = Shield(str(job.path), job.note_refusal)
-    launch: Callable[[], subprocess.Popen[bytes]] = functools.partial(
-        subprocess.Popen, plan.command, env=job.prepare(plan), cwd=folder, stderr=relays[0].child_end,
-        stdout=relays[-1].child_end if hang_timeout or quiet else None,
-    )  # fmt: skip
+    environment, stdout = job.prepare(plan), relays[-1].child_end if hang_timeout or quiet else None
+
+    def launch() -> subprocess.Popen[bytes]:
+        return subprocess.Popen(plan.command, env=environment, cwd=folder, stdout=stdout, stderr=relays[0].child_end)
+
     try:
         child = shield.start(launch) if plan.is_thrown_away else launch()
     except OSError as error:
