@@ -17,6 +17,8 @@ from tests.support.supervised import use_as_command
 LONG_ROW, LONG, WIDE = 137, 500, 8000
 """A batch of eight with the long row has 128 MB of logits, and a step holds three or four such tensors."""
 ROOM = 250 << 20
+GLOO_STACKS = 80 << 20
+"""The limit also counts the stacks of the threads that a rank starts for its process groups."""
 SCHEDULE = {"eval_strategy": "steps", "eval_steps": 20, "save_strategy": "steps", "save_steps": 20}
 NOTHING_LATE = {"eval_strategy": "no", "save_strategy": "no"}
 
@@ -27,7 +29,8 @@ def limit_memory(use_cpu=True):
         torch.cuda.set_per_process_memory_fraction(ROOM / torch.cuda.mem_get_info()[1])
         return
     used = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmData"))
-    resource.setrlimit(resource.RLIMIT_DATA, (min((int(used.split()[1]) << 10) + ROOM, 3 << 30),) * 2)
+    room = ROOM + GLOO_STACKS * ("WORLD_SIZE" in os.environ)
+    resource.setrlimit(resource.RLIMIT_DATA, (min((int(used.split()[1]) << 10) + room, 3 << 30),) * 2)
 
 
 def rows(count=203, long=None):
