@@ -1,6 +1,7 @@
 """Replays of runs that a bare model in a fresh process would not match. `test_stacks.py` has those that need more."""
 
 import functools
+import types
 
 import numpy as np
 import pytest
@@ -54,14 +55,18 @@ def test_a_padding_free_hybrid_model_is_replayed_but_never_cleared(tmp_path, mon
     mixer = type(model.model.layers[0].linear_attn)
     stock = mixer.forward
 
-    @functools.wraps(stock)
     def as_if_with_kernels(self, *args, seq_idx, cu_seq_lens_q=None, **kwargs):
         return stock(self, *args, **kwargs)
 
-    monkeypatch.setattr(mixer, "forward", as_if_with_kernels)  # In this process only.
+    # Code of a kernel library is left out of a replay, as the real kernels are.
+    kernel = types.FunctionType(
+        as_if_with_kernels.__code__, {"__name__": "unsloth"}, closure=as_if_with_kernels.__closure__
+    )
+    kernel.__kwdefaults__ = as_if_with_kernels.__kwdefaults__
+    monkeypatch.setattr(mixer, "forward", functools.wraps(stock)(kernel))
     diagnosis = crashes_under_sft(tmp_path, model, padding_free=True)
     assert (diagnosis.verdict, diagnosis.rows) == ("bad-sample", [30])
-    assert "packed rows" in capsule_of(tmp_path).differences[0]
+    assert any("packed rows" in difference for difference in capsule_of(tmp_path).differences)
 
 
 def assert_same_weights(replay, model):

@@ -8,8 +8,9 @@ import torch
 from datasets import Dataset, load_dataset
 
 from hf_sentinel import Sentinel, SentinelError, diagnose, preflight
+from hf_sentinel.contract.live import LiveModel
 from hf_sentinel.messages import InputError
-from hf_sentinel.trainers import adapter_for
+from hf_sentinel.trainers import adapter_for, restore
 from tests.support import faults, preference, tiny
 from tests.support.kinds import NEW_TRL
 from tests.support.preference import ADDED
@@ -216,3 +217,14 @@ def test_a_constructor_that_fails_on_rows_is_given_a_note_with_them(tmp_path):
     with pytest.raises(ZeroDivisionError) as caught:
         built("dropped", tmp_path, [{"x": 1}] * 4, extra={"formatting_func": lambda row: 1 / 0})
     assert not hasattr(caught.value, "__notes__")
+
+
+@pytest.mark.parametrize("has_a_hook", [False, True])
+def test_trls_own_forward_is_not_the_users_and_a_llama_has_no_length_limit(tmp_path, has_a_hook):
+    trainer = built("packed", tmp_path, rows_of("packed"))
+    if has_a_hook:
+        trainer.model.register_forward_pre_hook(lambda *_: None)
+    batch = next(iter(trainer.get_train_dataloader()))
+    contract = LiveModel(adapter_for(trainer), restore).contract([batch])
+    assert (contract.own_code, contract.lengths["input_ids"].limit) == (has_a_hook, None)
+    assert "labels" in contract.aligned and (has_a_hook or contract.ranges["labels"].high == tiny.VOCAB)

@@ -25,8 +25,9 @@ def measure_aligned(replica: Replica, base: Batch, contract: Contract) -> tuple[
         if name == "input_ids" or name.startswith(others):
             continue
         per_token = name == "labels" and contract.task in ("causal-lm", "masked-lm") and not contract.own_code
-        wider = resized(base, [name], ids.shape[-1] + 1, axis=ids.ndim - 1)
-        if name in ALIGNED_COLUMNS or per_token or isinstance(replica.run_hollow(wider), Exception):
+        unequal = (resized(base, [name], max(ids.shape[-1] + change, 1), axis=ids.ndim - 1) for change in (1, -1))
+        refused = (isinstance(replica.run_hollow(batch), Exception) for batch in unequal)
+        if name in ALIGNED_COLUMNS or per_token or any(refused):
             aligned.append(name)
     return tuple(aligned)
 
@@ -68,7 +69,8 @@ class _Group:
         limit = first_failing(self._fails, self._width, top, near) - 1
         # Some models want a multiple of a block size, which is no upper limit.
         beyond = (limit + 2, limit + 3, 2 * limit, -(-(limit + 1) // 64) * 64, 1 << limit.bit_length())
-        if self._run(limit) or not all(map(self._fails, beyond)):
+        only_this_width = limit == self._width > 1 and self._run(limit - 1)  # Another column has to match it.
+        if self._run(limit) or only_this_width or not all(map(self._fails, beyond)):
             return Length(limit=None, source="the model takes some lengths and not others (measured)")
         table = self._position_table(limit)
         length = Length(limit=limit, source=f"{table} (measured)" if table else "measured")

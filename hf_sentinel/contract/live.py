@@ -89,7 +89,7 @@ class LiveModel:
         try:
             if samples:
                 with self.witness() as witness:
-                    return witness.ask(measure, samples)
+                    return witness.ask(measure, samples, bool(declared.own_code(self.step)))
         except Unchecked as error:
             reason = str(error)
         return declared.from_tables(self.model, declared.outline(self.step), reason)

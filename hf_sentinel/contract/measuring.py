@@ -17,8 +17,10 @@ from hf_sentinel.probe.replica import Replica
 _CLASSIFY_TEXT = ("sequence-classification", "regression", "multi-label-classification")
 
 
-def measure(replica: Replica, samples: Sequence[Batch]) -> Contract:
+def measure(replica: Replica, samples: Sequence[Batch], has_own_code: bool = False) -> Contract:
+    """`has_own_code` is what the run's process has found. Unpickled code does not always show who wrote it."""
     contract = declared.outline(replica.step)
+    contract.own_code |= has_own_code
     baselines = Baselines(replica, contract)
     base = baselines.find(samples)
     if base is None:

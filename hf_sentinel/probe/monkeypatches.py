@@ -33,6 +33,8 @@ _NOT_PART_OF_A_STEP = {"__init__", "train", "log"}
 """In a step these are methods of a loss, a model and a tensor, and not those of the trainer."""
 _IMPORT = re.compile(r"^\s*(?:from|import) (\w+)", re.MULTILINE)
 _PART = "patch"
+_UNPICKLED = "<dynamic-code>"
+"""cloudpickle puts this in the place of a function's file name, so only the run's process knows where it is from."""
 
 Owner = type | types.ModuleType
 
@@ -74,6 +76,8 @@ def is_recompiled(code: object) -> bool:
     """Whether a function has a module's globals and not its source, as after `exec` of an edited copy."""
     function = getattr(code, "__func__", code)
     if not isinstance(function, types.FunctionType) or function.__name__.startswith("__"):  # Dataclasses make those.
+        return False
+    if function.__code__.co_filename == _UNPICKLED:
         return False
     home = function.__globals__
     is_library = f"{home.get('__name__')}.".startswith(_SEARCHED)
