@@ -129,7 +129,6 @@ def test_the_preflight_stops_before_step_one_and_names_every_row(tmp_path):
     [{}, {"gradient_accumulation_steps": 3}, {"dataloader_num_workers": 2}, BY_LENGTH],
     ids=lambda arguments: "+".join(arguments) or "plain",
 )
-@pytest.mark.slow
 def test_the_guard_names_the_true_row_and_the_model_never_sees_it(tmp_path, arguments):
     rows = tiny.causal_rows()
     rows[30] = tiny.overlong(rows[30])
@@ -160,7 +159,6 @@ class BreaksOnce:
 
 
 @pytest.mark.parametrize("step", [6, 13], ids=["mid-epoch", "first of an epoch"])
-@pytest.mark.slow
 def test_the_checkpoint_of_a_stop_resumes_to_the_same_weights(tmp_path, step):
     settings = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 4, "save_total_limit": 1}
     straight = tiny.trainer(tmp_path / "straight", tiny.gpt2(), tiny.causal_rows(), **settings)
@@ -232,7 +230,6 @@ def test_an_unlabelled_split_stops_only_a_run_that_evaluates_it(tmp_path, schedu
     assert stopped(trainer).bad_rows("eval") == list(range(8)) if scheduled else trainer.train().global_step == 12
 
 
-@pytest.mark.slow
 def test_a_callback_added_late_works_and_every_patch_is_undone(tmp_path):
     trainer = tiny.trainer(
         tmp_path,
@@ -317,7 +314,6 @@ class NeedsSmallBatches(hf.Trainer):
         return super().training_step(model, inputs, *args)
 
 
-@pytest.mark.slow
 def test_it_coexists_with_other_features_of_trainer(tmp_path):
     def make():
         return tiny.trainer(

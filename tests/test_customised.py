@@ -104,7 +104,6 @@ def peeks_at_batches(folder, sentinels):
         peeks_at_batches,
     ],
 )
-@pytest.mark.slow
 def test_a_run_that_finishes_without_sentinel_finishes_the_same_with_it(tmp_path, make):
     outcomes = []
     for sentinels in ([], [Sentinel()]):

@@ -46,8 +46,9 @@ def rules_for(rows, pad, collator=None, model=None):
 
 
 @PADS
-def test_numbered_segments_under_a_block_diagonal_mask_are_sound(pad):
-    assert rules_for(packs(pad, numbered=True), pad, block_diagonal) == []
+@pytest.mark.parametrize("cache", [False, True])
+def test_numbered_segments_under_a_block_diagonal_mask_are_sound(pad, cache):
+    assert rules_for(packs(pad, numbered=True), pad, block_diagonal, tiny.llama(use_cache=cache)) == []
 
 
 @PADS

@@ -1,6 +1,7 @@
 """Replays of runs that a bare model in a fresh process would not match. `test_stacks.py` has those that need more."""
 
 import functools
+import os
 import types
 
 import numpy as np
@@ -93,11 +94,11 @@ def test_the_replay_skips_the_updates_that_the_scaler_skipped(tmp_path):
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
 def test_a_replay_whose_gradients_differ_from_the_runs_is_doubted(tmp_path, monkeypatch, optim):
-    stock = hf.BertForSequenceClassification.forward
+    stock, run = hf.BertForSequenceClassification.forward, os.getpid()
 
     @functools.wraps(stock)
     def only_in_this_process(self, *args, **kwargs):
-        return {"loss": 2 * stock(self, *args, **kwargs).loss}
+        return {"loss": (1 + (os.getpid() == run)) * stock(self, *args, **kwargs).loss}
 
     monkeypatch.setattr(hf.BertForSequenceClassification, "forward", only_in_this_process)
     train_and_keep_the_record(tiny.trainer(tmp_path, tiny.bert(), tiny.class_rows(), Sentinel(**OFF), optim=optim))

@@ -196,3 +196,9 @@ def test_a_script_that_imports_sentinel_first_is_resumed(tmp_path):
     result = run(*RUN, "--restarts", 1, "--", "python", "-c", script, **options)
     assert result.returncode == 0 and "could not attach" not in result.stderr, result.stderr
     assert (tmp_path / "steps").read_text() == "1 2 3 4 5 5 6 7 "
+
+
+@pytest.mark.parametrize(("known", "name"), [({"source_rows": [19]}, "train[19]"), ({"unnumbered": True}, "train[?]")])
+def test_a_row_that_is_set_aside_is_named_as_the_user_numbers_it(supervise, caplog, known, name):
+    assert supervise(lambda: trainer().train(), verdict="bad-sample", split="train", rows=[11], **known)[0]
+    assert f"setting aside {name}" in caplog.text and f"finished without {name}" in caplog.text

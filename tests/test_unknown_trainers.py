@@ -177,3 +177,8 @@ def test_a_stream_that_was_not_read_is_a_gap(tmp_path):
     report = preflight(tiny.trainer(tmp_path, tiny.llama(), stream, max_steps=2))
     assert 'no row of the stream "train" was read ahead' in report.gaps
     assert "no errors" not in str(report) and "no row was checked" in str(report)
+
+
+def test_a_skipped_row_gets_no_number_either(tmp_path, caplog):
+    tiny.trainer(tmp_path, tiny.llama(), rows(), Sentinel(on_bad_row="skip"), trainer_class=FiltersFirst).train()
+    assert "skipped train[?]" in caplog.text and not re.search(r"train\[\d", caplog.text)

@@ -93,7 +93,8 @@ class SkipLog:
     def add(self, skips: Sequence[Skip], *, writes: bool) -> None:
         for skip in skips:
             for split, row in sorted(_keys(skip) - self.rows) if writes and len(self.rows) < _ANNOUNCED else ():
-                log.warning("skipped %s[%d] (%s); every skipped row is in %s", split, row, skip.reason, self.path)
+                number = row if skip.source_rows else "?"  # No way leads back to the user's own number.
+                log.warning("skipped %s[%s] (%s); every skipped row is in %s", split, number, skip.reason, self.path)
             self.rows |= _keys(skip)
             self._bad |= set() if skip.reason == BY_REQUEST else _keys(skip)
         self._write(skips if writes else ())

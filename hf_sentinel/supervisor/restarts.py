@@ -61,7 +61,7 @@ def preflight_only(command: list[str]) -> Report:
 
 def supervise(command: list[str], *, restarts: int, hang_timeout: float | None, show: Callable[[Report], None]) -> bool:
     """Whether the command succeeded in the end."""
-    plan = Plan(command=command)
+    plan, left_out = Plan(command=command), list[str]()
     with Job.new() as job:
         checkpoints = Checkpoints(job, command)
         for left in range(restarts, -1, -1):
@@ -73,7 +73,8 @@ def supervise(command: list[str], *, restarts: int, hang_timeout: float | None, 
                 return _cannot_resume(reason)
             report = report_on(outcome)
             if report is None:
-                _summarise(plan)
+                if left_out:
+                    log.warning("finished without %s", listed(left_out, 50))
                 return True
             log.error("the command ended with %s", outcome.exit.description)
             show(report)
@@ -87,6 +88,9 @@ def supervise(command: list[str], *, restarts: int, hang_timeout: float | None, 
                 except CannotResume as error:
                     return _cannot_resume(str(error))
                 _set_aside(plan, outcome, report)
+                if names := _names_of_blamed(report):
+                    log.warning("setting aside %s", listed(names))
+                    left_out += names
                 log.warning("restarting (%d of %d)", restarts - left + 1, restarts)
     return False
 
@@ -130,10 +134,13 @@ def _futile(report: Report, plan: Plan, outcome: Outcome) -> str | None:
 def _set_aside(plan: Plan, outcome: Outcome, report: Report) -> None:
     for split, rows in _blamed(report).items():
         plan.set_aside.setdefault(outcome.attempts[-1].run, {}).setdefault(split, {}).update(rows)
-        log.warning("setting aside %s", listed(f"{split}[{row}]" for row in rows))
 
 
-def _summarise(plan: Plan) -> None:
-    rows = [f"{split}[{row}]" for splits in plan.set_aside.values() for split, found in splits.items() for row in found]
-    if rows:
-        log.warning("finished without %s", listed(rows, 50))
+def _names_of_blamed(report: Report) -> list[str]:
+    """The blamed rows in the user's own numbers. Those that are set aside are the trainer's."""
+    return [
+        f"{found.split}[{row}]"
+        for found in ([report.diagnosis] if report.diagnosis else report.errors)
+        for row in (["?"] * len(found.rows) if found.unnumbered else found.source_rows or found.rows)
+        if found.split in _blamed(report)
+    ]

@@ -15,7 +15,7 @@ from hf_sentinel.rules.base import Advice, Chunk, Hit, Rule, Seen, values_where
 
 class PackedRowsLeak(Rule):
     def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
-        leaks = chunk.has("attention_mask", depth=1) or contract.leaks_packed_rows
+        leaks = chunk.has("attention_mask", depth=1) or (contract.leaks_packed_rows and not chunk.has("attention_mask"))
         return ["position_ids"] if chunk.has("position_ids", depth=1) and leaks and contract.task == "causal-lm" else []
 
     def check(self, column: str, chunk: Chunk, contract: Contract) -> Iterable[Hit]:
