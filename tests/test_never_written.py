@@ -1,5 +1,6 @@
 """Unread columns, secrets and a corpus that is only held reach no file, even when the run crashes."""
 
+import collections
 import functools
 import json
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from hf_sentinel.recording.formats import Batch
 from hf_sentinel.recording.rows import RowEncoder
 from hf_sentinel.report import secrets
 from hf_sentinel.report.quotes import unquoted
+from hf_sentinel.trainers import adapter_for
 from tests.support import tiny
 from tests.support.marks import CORPUS, EMAIL, KEY, files_in, holding
 from tests.test_callback import stream_of, with_bad_id
@@ -52,7 +54,8 @@ class Collator:
 
 
 def with_emails(rows):
-    return [row | {"email": f"{EMAIL} {number}"} for number, row in enumerate(rows)]
+    unread = ("email", "patient_id", "url", "text", "context_note")
+    return [row | dict.fromkeys(unread, f"{EMAIL} {number}") for number, row in enumerate(rows)]
 
 
 @pytest.mark.parametrize("kind", ["stored", "stream", "workers", "guarded"])
@@ -67,7 +70,7 @@ def test_a_crash_names_its_row_and_writes_no_mark(tmp_path, monkeypatch, kind):
         data_collator=Collator(),
         callbacks=[Sentinel(preflight=False) if kind == "guarded" else unguarded()],
     )
-    trainer.slack_token = f"{KEY}-of-the-trainer"
+    trainer.slack_token, trainer.examples = f"{KEY}-of-the-trainer", [{"text": line} for line in LINES]
     if kind == "guarded":
         with pytest.raises(SentinelError):
             trainer.train()
@@ -79,6 +82,33 @@ def test_a_crash_names_its_row_and_writes_no_mark(tmp_path, monkeypatch, kind):
     assert (diagnosis.verdict, diagnosis.rows) == ("bad-sample", [BAD])
     assert holding(files_in(tmp_path), rows[BAD]["labels"])
     assert holding(files_in(tmp_path), EMAIL, CORPUS, KEY) == []
+
+
+def test_a_report_quotes_the_text_that_the_tokens_were_made_from(tmp_path):
+    rows = with_emails(with_bad_id(tiny.causal_rows(), BAD))
+    rows = [row | {"id": "own", "body": f"W{row['input_ids'][0]}!"} for row in rows]
+    rows[BAD]["attention_mask"] = [0] * len(rows[BAD]["input_ids"])
+    with pytest.raises(SentinelError) as stopped:
+        tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel()).train()
+    examples = [one for finding in stopped.value.report.findings for one in finding.examples]
+    assert EMAIL not in stopped.value.report.to_json() and all(one.ids == {"id": "own"} for one in examples)
+    assert rows[BAD]["body"] in [one.excerpt for one in examples]
+
+
+def test_a_trainer_is_packed_with_only_the_data_that_its_step_names(tmp_path):
+    class Weighted(hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return self.loss(model(**inputs).logits * self.scales[0], inputs["labels"])
+
+        def evaluate(self):
+            return self.examples
+
+    trainer = tiny.trainer(tmp_path, tiny.bert(), tiny.class_rows(), trainer_class=Weighted)
+    trainer.weights, trainer.scales, trainer.examples = torch.ones(3), [2.0], LINES
+    trainer.loss = torch.nn.CrossEntropyLoss(trainer.weights)
+    capsule = adapter_for(trainer).pack()
+    assert not any(CORPUS.encode() in part for part in capsule.parts.values())
+    assert capsule.load("trainer.scales", {}) == [2.0] and capsule.load("trainer.loss", {}).weight.tolist() == [1] * 3
 
 
 def test_a_secret_that_an_exception_quotes_is_not_written(tmp_path):
@@ -244,6 +274,8 @@ def test_secrets_are_left_out_of_a_capsule_and_other_settings_stay(monkeypatch):
         "early": f"https://host/?k={KEY}-named-later",
         "client": {"headers": {"Authorization": f"{KEY}-named-later"}, "pwd": "marked", "url": f"s3://me:{KEY}@host"},
         "innocent": f"{KEY}-of-the-environment",
+        "api_key_of_the_judge": f"{KEY}-with-a-suffix",
+        "login": collections.namedtuple("Login", "api_key")(f"{KEY}-in-a-tuple"),
     }
     settings["itself"] = settings["client"]["parent"] = settings
 

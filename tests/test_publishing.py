@@ -246,6 +246,32 @@ def test_a_preflight_stop_leaves_an_empty_folder_empty(tmp_path, cache, cli, run
     assert holding(files_in(tmp_path), *MARKS) == [] and diagnose(folder).bad_rows() == [8]
 
 
+def test_a_stop_at_the_first_batch_leaves_an_empty_folder_empty(tmp_path, cache, cli):
+    rows = [{"input_ids": [*TOKENS, 500], "labels": [*TOKENS, 5], "email": EMAIL}, *marked()]
+    with pytest.raises(SentinelError):
+        trainer_of(tmp_path, rows, Sentinel(preflight=False)).train()
+    assert diagnose(tmp_path).diagnosis.rows == [0] and "w43" in cli("show", tmp_path).stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_dir_that_is_the_output_folder_costs_the_user_nothing(tmp_path, cache):
+    finish(tmp_path, run_dir=tmp_path)
+    assert not (tmp_path / ".gitignore").exists()  # The Hub would take no file of the model.
+    (tmp_path / "report.json").write_text('{"f1": 1}')
+    finish(tmp_path, run_dir=tmp_path)
+    assert (tmp_path / "report.json").read_text() == '{"f1": 1}' and diagnose(tmp_path).status == "finished"
+
+
+def test_a_checkpoint_in_an_old_attempt_stays_and_a_half_written_report_goes(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("hf_sentinel.recording.folder.KEPT_ATTEMPTS", 1)
+    interrupted(tmp_path)
+    (saved := next(tmp_path.glob(f"{NAME}/attempt-*")) / "checkpoint-1").mkdir()
+    (saved / "model.safetensors").touch()
+    (tmp_path / NAME / ".report.json.0123abcd").write_text(CORPUS)
+    finish(tmp_path)
+    assert (saved / "model.safetensors").exists() and holding(files_in(tmp_path), *MARKS) == []
+
+
 def test_a_report_can_be_kept_for_a_folder_without_touching_it(tmp_path, cache):
     report = Report(findings=[Finding(rule="empty-row", severity="error", message="it is empty")], status="stopped")
     RunFolder(tmp_path / "out" / NAME).save_aside(report)

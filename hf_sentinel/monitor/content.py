@@ -34,7 +34,7 @@ class Content:
         with suppress(OSError):
             self._recorder.room.give_way(self._recorder.folder, self._site.model_bytes)
 
-    def after_a_preflight_stop(self) -> None:
+    def after_a_stop_before_training(self) -> None:
         self._move(lambda at_work: self._site.withdraw(self._attempt, at_work))
 
     def after_failing(self, *, tells: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Literal, NoReturn, TypeVar
 from hf_sentinel.contract import Contract
 from hf_sentinel.data.objects import whole_row
 from hf_sentinel.data.origin import Source
+from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.diagnosis import verdicts
 from hf_sentinel.diagnosis.blamed_rows import BlamedRows
 from hf_sentinel.diagnosis.crash import first_crashes
@@ -21,13 +22,14 @@ from hf_sentinel.monitor.content import Content
 from hf_sentinel.monitor.loaders.tap import Tap
 from hf_sentinel.monitor.unwanted import Refusal
 from hf_sentinel.ranks import Ranks
+from hf_sentinel.recording import formats
 from hf_sentinel.recording.folder import records_of
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.report import Diagnosis, Example, Finding, Report, SentinelError
 from hf_sentinel.report.quotes import unquoted_exception
 from hf_sentinel.report.text import headline, shell_word
-from hf_sentinel.scan.examples import Describer, holds_text
+from hf_sentinel.scan.examples import Describer
 from hf_sentinel.scan.rereading import FIND_BY_CONTENT
 from hf_sentinel.scan.source_rows import lead_back
 
@@ -127,8 +129,10 @@ class Endings:
         self.save(report)
         self._recorder.end(state) if state == "stopped" else None
         self._ranks.any(False)  # No rank exits, and so gets the rest killed, before the report is written.
-        if report.diagnosis is None and not self._passing:
-            self._content.after_a_preflight_stop()
+        found = report.diagnosis
+        untrained = found is None or (state == "stopped" and self._recorder.step <= 1 and not found.checkpoint)
+        if untrained and not self._passing:
+            self._content.after_a_stop_before_training()
         else:
             self._content.after_failing(tells=self._ranks.leads)
         self._ranks.any(False)
@@ -234,7 +238,8 @@ class Endings:
 
     def _add_source_columns(self, report: Report) -> None:
         """The record holds what the collator saw. The dataset also has the text, ids and paths."""
-        describer = Describer(None, self._config.id_column, False)
+        tokenizer = Record(self._recorder.attempt / self._recorder.path.name).shared(formats.VOCABULARY)
+        describer = Describer(Vocabulary.at(tokenizer) if tokenizer.exists() else None, self._config.id_column, False)
         for finding in report.findings:
             if self._sources.get(finding.split or "", Source()).columns:
                 continue  # It has been quoted from the user's own dataset.
@@ -242,9 +247,7 @@ class Endings:
                 if example.row is not None and (row := whole_row(self.datasets.get(finding.split or ""), example.row)):
                     example.ids = describer.ids(row)
                     if not example.mark:
-                        texts = {name: value for name, value in row.items() if holds_text(str(name))}
-                        quoted = describer.fill(Example(row=example.row), texts, None, finding.column).excerpt
-                        example.excerpt = quoted or example.excerpt
+                        example.excerpt = describer.trained_text(row, finding.column) or example.excerpt
 
 
 def _without_data(failure: Failure, error: BaseException) -> Failure:

@@ -1,4 +1,4 @@
-"""Finding the data that a collator only holds, such as the corpus of the dataset whose method it is."""
+"""Finding the data that a collator or a trainer only holds, such as the corpus of the dataset whose method it is."""
 
 import functools
 import inspect
@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sized
 from contextlib import suppress
 
 from torch import nn
+
+from hf_sentinel.patches import unpatched
 
 _MOST_PARTS, _LONGEST_SETTING = 16, 200
 """A longer container is data, and no list of collators or transforms. So is a longer string."""
@@ -20,15 +22,19 @@ def merely_held(collator: object, shared: Collection[object]) -> dict[int, str]:
     """The attributes, by their values' ids, that hold data and that no code in the collator's call names."""
     reach = _Reach({id(one) for one in shared})
     reach.visit(collator)
-    while any([reach.follow_names(holder) for holder in list(reach.holders.values())]):  # noqa: C419
-        pass
-    return {
-        id(value): name
-        for holder in reach.holders.values()
-        if callable(holder) or id(holder) in reach.called or not _is_installed(type(holder))
-        for name, value in _attributes(holder).items()
-        if id(value) not in reach.seen and _holds_data(value, set(reach.seen))
-    }
+    return reach.rest()
+
+
+def held_by_trainer(trainer: object, methods: Collection[str], left_behind: Collection[object]) -> dict[int, str]:
+    """The same for the calls of a trainer's `methods`. The attributes that its library sets are not among them."""
+    reach = _Reach({id(one) for one in left_behind} - {id(trainer)})
+    reach.visit(trainer)
+    reach.called.add(id(trainer))
+    reach.names.update(methods)
+    reach.never.add("train")  # A step names the model's.
+    starts = [inspect.unwrap(vars(kind).get("__init__")) for kind in type(trainer).__mro__ if _is_installed(kind)]  # type: ignore[arg-type]
+    own = {name for start in filter(inspect.isfunction, starts) for name in _names_in(start.__code__)}
+    return {key: name for key, name in reach.rest().items() if name not in own}
 
 
 class _Reach:
@@ -40,6 +46,19 @@ class _Reach:
         self.holders: dict[int, object] = {}
         self.called: set[int] = set()
         """The ids of the objects whose bound methods are held."""
+        self.never: set[str] = set()
+        """The methods that are not called even if they are named."""
+
+    def rest(self) -> dict[int, str]:
+        while any([self.follow_names(holder) for holder in list(self.holders.values())]):  # noqa: C419
+            pass
+        return {
+            id(value): name
+            for holder in self.holders.values()
+            if callable(holder) or id(holder) in self.called or not _is_installed(type(holder))
+            for name, value in _attributes(holder).items()
+            if id(value) not in self.seen and _holds_data(value, set(self.seen))
+        }
 
     def visit(self, value: object) -> bool:
         """Whether it is new."""
@@ -51,6 +70,8 @@ class _Reach:
         return True
 
     def _parts(self, value: object) -> list[object]:
+        if (own := unpatched(value)) is not value:  # Our wrappers are not packed.
+            return [own]
         if isinstance(value, types.MethodType):
             self.called.add(id(value.__self__))
             return [value.__func__, value.__self__]
@@ -64,6 +85,8 @@ class _Reach:
             return [*used, *closure_of(value).values(), *(value.__defaults__ or ())]
         if isinstance(value, _CONTAINERS):
             return list(_items(value)) if len(value) <= _MOST_PARTS else []
+        if isinstance(value, nn.Module):  # It is kept whole, so whatever it shares with a holder is needed.
+            return [type(value).forward, *vars(value).values()]
         if _attributes(value):
             self.holders[id(value)] = value
         return []
@@ -73,7 +96,8 @@ class _Reach:
         unused = _NOT_IN_A_CALL | (_OF_A_DATASET if callable(holder) or id(holder) in self.called else set())
         members = [member for kind in type(holder).__mro__ for member in vars(kind).items()]
         operators = [code for name, code in members if name.startswith("__") and name not in unused]
-        named = [value for name, value in (*members, *_attributes(holder).items()) if name in self.names]
+        names = self.names - self.never
+        named = [value for name, value in (*members, *_attributes(holder).items()) if name in names]
         return any([self.visit(value) for value in (*filter(inspect.isfunction, operators), *named)])  # noqa: C419
 
 

@@ -30,7 +30,7 @@ class LeftOut:
         return LeftOut, (self._what, self._kind)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise Undecided(f"the collator reads {self._what}, which was not recorded")
+        raise Undecided(f"the step reads {self._what}, which was not recorded")
 
 
 for _use in _USES.split():

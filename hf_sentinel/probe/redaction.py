@@ -28,6 +28,8 @@ class Redaction:
             return _without_secrets(value)  # type: ignore[arg-type]
         if kind is types.FunctionType:
             _note_variables(value)  # type: ignore[arg-type]
+        elif issubclass(kind, tuple) and hasattr(kind, "_fields"):  # A pickle has its values without their names.
+            secrets.note(dict(zip(kind._fields, value)))  # type: ignore[call-overload]
         elif issubclass(kind, dict) and value:
             return self._without_secret_settings(value)  # type: ignore[arg-type]
         return None

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -16,6 +17,7 @@ from hf_sentinel.report.quotes import without_content
 
 NAME = "_sentinel"
 KEPT_ATTEMPTS = 5
+_OUR_REPORT = re.compile(rb'\{\s*"schema":\s*\d+,\s*"ok":')
 
 
 class RunFolder:
@@ -34,10 +36,17 @@ class RunFolder:
             f"attempt-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e6):06d}-{os.urandom(2).hex()}"
         )
 
-    def create(self, home: Path) -> None:
-        """Make the run folder, and in it the `home` of an attempt."""
+    @property
+    def may_hold_a_report(self) -> bool:
+        """A `run_dir` may have a `report.json` of the user's, which is neither replaced nor deleted."""
+        with suppress(OSError), (self.path / formats.REPORT).open("rb") as file:
+            return self.path.name == NAME or _OUR_REPORT.match(file.read(64)) is not None
+        return True
+
+    def create(self, home: Path, *, hidden: bool = False) -> None:
+        """Make the run folder, and in it the `home` of an attempt. `hidden`: git is to ignore a new run folder."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds training data.
-        if not any(self.path.iterdir()):  # A `run_dir` that holds other files is not ours to hide from git.
+        if (hidden or self.path.name == NAME) and not any(self.path.iterdir()):
             (self.path / formats.GITIGNORE).write_text("*\n")
         places.make_private(home)
         (home / formats.GITIGNORE).write_text("*\n")
@@ -53,8 +62,9 @@ class RunFolder:
         return [self.path / name for name in sorted(names)]
 
     def prune(self) -> None:
+        """A checkpoint that a stop has put in an attempt is the user's."""
         for attempt in self.attempts()[:-KEPT_ATTEMPTS]:
-            if not living(attempt):
+            if not (living(attempt) or any(attempt.glob("checkpoint-*"))):
                 for home in places.candidates(attempt):
                     shutil.rmtree(home, ignore_errors=True)
 
@@ -64,7 +74,7 @@ class RunFolder:
         report.rewrite(secrets.removed)
         whole = places.for_content(attempt, formats.REPORT)
         write_atomically(whole, report.to_json().encode())
-        copies = [self.path / formats.REPORT] * latest
+        copies = [self.path / formats.REPORT] * (latest and self.may_hold_a_report)
         if whole.parent != attempt:
             report = without_content(report)
             copies = [attempt / formats.REPORT, *copies] if attempt.is_dir() else []

@@ -118,6 +118,10 @@ def _publish_file(path: Path, named: Path, *, may_go: bool) -> None:
 
 def publish_report(folder: RunFolder) -> None:
     """The folder's own report is a copy of its latest attempt's."""
+    for partial in folder.path.glob(f".{formats.REPORT}.{'[0-9a-f]' * 8}"):  # A run was killed as it wrote one.
+        delete(partial)
+    if not folder.may_hold_a_report:
+        return
     own = folder.path / formats.REPORT
     reports = [own, *(attempt / formats.REPORT for attempt in folder.attempts())]
     with suppress(OSError, IndexError):

@@ -31,7 +31,9 @@ class Site:
                 places.claim(attempt)
                 return places.cached(attempt)
         home = places.sheltered(attempt) if self.passing or (self.pushes and self._is_pushed) else attempt
-        self.folder.create(home)
+        # Git and the Hub would ignore the model too, if the run folder is the output folder or lies above it.
+        holds_output = self.output and self.output.resolve().is_relative_to(self.folder.path.resolve())
+        self.folder.create(home, hidden=not holds_output)
         return home
 
     @property
@@ -94,6 +96,7 @@ class Site:
         with suppress(OSError):
             return (
                 all(len(os.listdir(above[level])) == 1 for level in range(len(way.parts)))
+                and self.folder.may_hold_a_report
                 and set(os.listdir(self.folder.path)) <= ours
                 and not any(_is_exposed(one) for one in self.folder.attempts() if one != attempt)
             )

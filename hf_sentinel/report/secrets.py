@@ -12,7 +12,7 @@ _SURELY = re.compile(
     r"|(api|access|private|secret|license|account|subscription|signing)_?keys?"
     r"|(api|access|auth|hub|hf|refresh|session|bearer)_?token)(_(url|value|str|header|id|\d+))?$"
 )
-_PERHAPS = re.compile(r"(^|_)(token|key|pass|pat)$")
+_PERHAPS = re.compile(r"(^|_)((token|key|pass|pat)$|(api_?key|password|secret)_(?!file|path|dir))")
 _OF_A_TOKENIZER = re.compile(r"(^|_)(eos|bos|pad|unk|sep|cls|mask|per)_token$")
 _ORDINARY = re.compile(r"[a-z_.]+\d?|[<\[].*[>\]]|.*\s.*|.{0,7}", re.DOTALL)
 """A column's name, a special token, or a phrase: what a setting such as `text_key` or `image_token` holds."""

@@ -1,6 +1,7 @@
 """What makes a row findable in its source: an excerpt to search for, and its id or path columns."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
@@ -9,13 +10,19 @@ from hf_sentinel.data.columns import FEATURE_COLUMNS, holds_tokens
 from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.report import Example
 
-_ID_NAMES = ("id", "idx", "index", "uid", "guid", "key", "path", "file", "filename", "file_name", "url")
+_OF_THE_ROW = re.compile(
+    r"((row|sample|example|doc|document|utt|utterance|question|audio|image)_)?(id|idx|index|uid|guid|path|file)"
+    r"|file_?(name|path)|audio|image"
+)
+"""Such a column names the row itself. One such as `patient_id` or `url` is data that the run may never read."""
+_NO_TEXT = re.compile(r"key|url|.*_(id|path|file)")
 _TOKENS_AROUND = 10
 _CHARACTERS = 160
 _MOST_DECODED, _COMPARED = 2048, 40
 _OF_TEXT = re.compile(
-    r"text|sentence|prompt|completion|response|question|answer|instruction|messages|conversation|chosen|rejected"
-    r"|transcript|caption|^(content|input|output|article|document|summary|dialogue|premise|hypothesis|query)$"
+    r"(text|sentence|prompt|completion|response|question|answer|instruction|message|conversation|chosen|rejected"
+    r"|transcript|transcription|caption|^(content|input|output|article|document|summary|dialogue|premise|hypothesis"
+    r"|query))s?(_?(\d|a|b))?$"
 )
 
 
@@ -49,9 +56,7 @@ class Describer:
         tokens = holds_tokens(column) or (column == "labels" and self._labels_are_tokens)
         if tokens and self._vocabulary and position is not None and _is_flat(values) and position < len(values):
             return self._around(self._vocabulary, values, position)
-        ids = next(
-            (plain(value) for name, value in record.items() if holds_tokens(str(name))), values if tokens else None
-        )
+        ids = _tokens_of(record, values if tokens else None)
         texts = self._trained_texts(record, stored, ids)
         if texts:
             text = max(texts, key=len)
@@ -60,20 +65,26 @@ class Describer:
         else:
             shown = ids if _is_flat(ids) and ids else values
             text = "" if shown is None else str(shown[: 2 * _TOKENS_AROUND] if _is_flat(shown) else shown)
-        return _safe(text[:_CHARACTERS]) + ("…" if len(text) > _CHARACTERS else ""), None
+        return _shortened(text), None
+
+    def trained_text(self, record: Record, column: str | None) -> str:
+        """Empty if no column but the given one is known to hold the row's text."""
+        return _shortened(max(self._trained_texts(record, column, _tokens_of(record)), key=len, default=""))
 
     def _trained_texts(self, record: Record, stored: str | None, ids: object) -> list[str]:
-        """A row may have other text too, such as an address. That is quoted only if nothing else can be the input."""
+        """A row may have other text too, such as an address. Its tokens tell them apart, and else the names do."""
         others = {
-            str(name): _texts(value) for name, value in record.items() if not _is_id(str(name)) and name != stored
+            str(name): _texts(value)
+            for name, value in record.items()
+            if not (_is_id(str(name)) or _NO_TEXT.fullmatch(str(name).lower()) or name == stored)
         }
-        if usual := [text for name, texts in others.items() if holds_text(name) for text in texts]:
-            return usual
         texts = [text for texts in others.values() for text in texts]
-        if ids is None and not any(name in record for name in FEATURE_COLUMNS):
-            return texts
-        decoded = self._vocabulary.text(ids[:_MOST_DECODED]) if texts and self._vocabulary and _is_flat(ids) else ""
-        return [text for text in texts if (start := _letters(text[:_COMPARED])) and start in _letters(decoded)]
+        if texts and self._vocabulary and _is_flat(ids) and ids:
+            decoded = _letters(self._vocabulary.text(ids[:_MOST_DECODED]))
+            return [text for text in texts if (start := _letters(text[:_COMPARED])) and start in decoded]
+        if usual := [text for name, texts in others.items() if _OF_TEXT.search(name.lower()) for text in texts]:
+            return usual
+        return texts if ids is None and not any(name in record for name in FEATURE_COLUMNS) else []
 
     def _around(self, vocabulary: Vocabulary, ids: list[int], position: int) -> tuple[str, tuple[int, int]]:
         start, end = max(position - _TOKENS_AROUND, 0), position + _TOKENS_AROUND
@@ -91,13 +102,17 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") and getattr(value, "ndim", 0) < 2 else value
 
 
-def holds_text(column: str) -> bool:
-    """Whether its name says that this is text to train on."""
-    return bool(_OF_TEXT.search(column.lower()))
+def _tokens_of(record: Record, otherwise: object = None) -> Any:
+    return next((plain(value) for name, value in record.items() if holds_tokens(str(name))), otherwise)
+
+
+def _shortened(text: str) -> str:
+    return _safe(text[:_CHARACTERS]) + ("…" if len(text) > _CHARACTERS else "")
 
 
 def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text.lower()))
+    """Without case and accents, which a tokenizer may drop."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).lower()))
 
 
 def _texts(value: object) -> list[str]:
@@ -112,8 +127,7 @@ def _is_flat(value: object) -> TypeGuard[list[int]]:
 
 
 def _is_id(name: str) -> bool:
-    name = name.lower()
-    return name in _ID_NAMES or name in ("audio", "image") or name.endswith(("_id", "_path", "_file"))
+    return bool(_OF_THE_ROW.fullmatch(name.lower()))
 
 
 def _safe(text: str) -> str:

@@ -190,7 +190,7 @@ class StockTrainer:
         return {"model": self.model, "trainer": trainer, "tokenizer": trainer.processing_class, "args": trainer.args}
 
     def pack(self) -> Capsule:
-        capsule = pack_trainer(self.trainer, self.shared())
+        capsule = pack_trainer(self.trainer, self.shared(), [*_STEP_METHODS, "create_optimizer"])
         pack_patches(capsule, self.patches(), self.shared())
         return capsule
 

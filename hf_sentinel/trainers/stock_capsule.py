@@ -1,7 +1,7 @@
 """A `Trainer` does not pickle, so it is packed an attribute at a time and put together again in the child."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
 
 import torch
@@ -14,6 +14,7 @@ from transformers.trainer_callback import CallbackHandler
 from hf_sentinel.patches import own_attributes
 from hf_sentinel.probe import kernels
 from hf_sentinel.probe.capsule import COMPILED, FUSED, Capsule
+from hf_sentinel.probe.held_data import held_by_trainer
 from hf_sentinel.probe.step import pack_model
 from hf_sentinel.probe.wrappers import unwrapped
 
@@ -26,7 +27,8 @@ _LEFT_BEHIND = {
 _ARGS_LEFT_BEHIND = ("distributed_state", "deepspeed", "fsdp", "parallelism_config", "setup_devices", "token")
 
 
-def pack_trainer(trainer: Trainer, shared: Mapping[str, object]) -> Capsule:
+def pack_trainer(trainer: Trainer, shared: Mapping[str, object], methods: Collection[str]) -> Capsule:
+    """`methods` are those that a replay calls."""
     capsule = pack_model(trainer.model, {"trainer": trainer}, trainer.accelerator.mixed_precision)
     capsule.differs(*_differences(trainer))
 
@@ -43,9 +45,10 @@ def pack_trainer(trainer: Trainer, shared: Mapping[str, object]) -> Capsule:
         add("optimizer", _optimizer_recipe(trainer.optimizer, trainer.model), *shared)
     if trainer.accelerator.scaler is not None:
         add("scaler", trainer.accelerator.scaler.state_dict())
+    held = held_by_trainer(trainer, methods, [*shared.values(), *map(vars(trainer).get, _LEFT_BEHIND)])
     for name, value in own_attributes(trainer).items():
         if name not in _LEFT_BEHIND and not kernels.hides_stock_method(trainer, name):
-            add(f"trainer.{name}", value, *shared)
+            capsule.add(f"trainer.{name}", value, shared, left_out=held)
     return capsule
 
 
