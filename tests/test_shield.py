@@ -148,11 +148,23 @@ def test_another_programs_file_in_a_new_folder_stays(tmp_path):
 
 def test_a_cache_that_the_script_chooses_is_written_and_kept(start, on_any_system, tmp_path_factory):
     home = tmp_path_factory.mktemp("disk")
-    (home / "datasets").mkdir(), (home / "datasets/old").touch(), (home / "mine").touch()
+    (home / "modules").mkdir(), (home / "modules/old").touch(), (home / "mine").touch()
     choose = f"os.environ['HF_HOME'] = home = {str(home)!r}; import huggingface_hub.constants\n"
-    assert start(choose + "os.rename(home + '/datasets/old', home + '/datasets/new')")[0].code == 0
+    assert start(choose + "os.rename(home + '/modules/old', home + '/modules/new')")[0].code == 0
     assert "about to move" in start(choose + "os.rename(home + '/mine', home + '/other')")[1]
-    assert {path.name for path in home.rglob("*")} == {"datasets", "new", "mine"}
+    assert {path.name for path in home.rglob("*")} == {"modules", "new", "mine"}
+
+
+@pytest.mark.parametrize("variable", ["HF_HOME", "HF_DATASETS_CACHE"])
+def test_a_cache_that_is_a_whole_disk_still_holds_the_users_files(
+    start, on_any_system, monkeypatch, tmp_path_factory, variable
+):
+    disk = tmp_path_factory.mktemp("disk")
+    (cached := disk / "datasets/json/default-0123456789abcdef").mkdir(parents=True)
+    (own := disk / "datasets/train.jsonl").write_text("rows"), (cached / "info.json").write_text("old")
+    monkeypatch.setenv(variable, str(disk))
+    start(f"open({str(cached / 'info.json')!r}, 'w').write('new'); open({str(own)!r}, 'w').write('new')")
+    assert (own.read_text(), (cached / "info.json").read_text()) == ("rows", "new")
 
 
 def test_a_project_inside_a_cache_is_still_the_users(start, on_any_system, monkeypatch, tmp_path):

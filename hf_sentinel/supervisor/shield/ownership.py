@@ -8,24 +8,28 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Literal
 
-Kind = Literal["cache", "work", "made"]
+Kind = Literal["cache", "mixed", "work", "made"]
 CHANGING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _JOURNAL = "ownership"
 _CACHE_VARIABLES = (
-    "HF_SENTINEL_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE", "MODELSCOPE_CACHE", "CUDA_CACHE_PATH",
+    "HF_SENTINEL_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE", "MODELSCOPE_CACHE", "CUDA_CACHE_PATH",
     "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "UV_CACHE_DIR",
 )  # fmt: skip
 # These variables are often set to a whole disk, so only the libraries' own folders in it count.
 _CACHES_WITHIN = {
-    "HF_HOME": ("hub", "datasets", "modules", "metrics", "xet", "sentinel"),
+    "HF_HOME": ("hub", "modules", "xet", "sentinel"),
     "TORCH_HOME": ("hub",),
     "XDG_CACHE_HOME": ("huggingface", "torch", "torch_extensions", "modelscope", "uv"),
 }
+# People keep their own files in these too, so only what `datasets` and `evaluate` have named counts.
+_MIXED_WITHIN = {"HF_DATASETS_CACHE": ("",), "HF_HOME": ("datasets", "metrics")}
+_NAMED_BY_A_LIBRARY = re.compile(r"[0-9a-f]{16}|default_experiment-")
 _CACHE_NAMES = ("__pycache__", ".triton", ".nv", ".locks", "models--", "datasets--", "kernels--", "torchinductor_")
 
 
@@ -46,12 +50,16 @@ class Ownership:
         """Note the caches that this process's environment names. A script may change it before its imports."""
         variables = {"XDG_CACHE_HOME": "~/.cache", **os.environ}
         caches = [variables[name] for name in _CACHE_VARIABLES if variables.get(name)]
-        for name, folders in _CACHES_WITHIN.items():
-            caches += [os.path.join(variables[name], folder) for folder in folders if variables.get(name)]
+
+        def within(table: Mapping[str, tuple[str, ...]]) -> list[str]:
+            return [os.path.join(variables[name], one) for name in table if variables.get(name) for one in table[name]]
+
         for folder in (".", "~"):
             self.note("work", folder)
-        for folder in caches:
+        for folder in caches + within(_CACHES_WITHIN):
             self.note("cache", folder)
+        for folder in within(_MIXED_WITHIN):
+            self.note("mixed", folder)
 
     def note(self, kind: Kind, folder: str) -> None:
         """Anything in a "cache" may change and is kept. A "work" folder is the user's even if it lies in a cache."""
@@ -104,6 +112,8 @@ class Ownership:
             if self._places.get(place) == "work" or place == "/dev/shm":
                 return place.startswith(self._job)
             if place in (self._job, "/dev", "/proc", "/sys") or self._places.get(place) == "cache":
+                return True
+            if self._places.get(place) == "mixed" and _NAMED_BY_A_LIBRARY.search(path, len(place)):
                 return True
             if os.path.basename(place).startswith(_CACHE_NAMES):
                 return True
