@@ -266,6 +266,14 @@ def test_a_row_that_is_too_large_is_refused_with_its_line(name, form):
         preflight(name)
 
 
+def test_a_json_document_is_refused_before_it_fills_the_memory(monkeypatch):
+    Path("a.json").write_text(json.dumps([{"input_ids": [5] * 8}] * 5000))
+    assert preflight("a.json", vocab_size=100).ok
+    monkeypatch.setattr("hf_sentinel.process.available_memory", lambda: 10 * Path("a.json").stat().st_size)
+    with pytest.raises(ValueError, match="too large for the free memory"):
+        preflight("a.json", vocab_size=100)
+
+
 def test_tools_that_are_nested_too_deeply_are_a_fault_of_their_line():
     rows = conversations(3)
     rows[1]["tools"] = "[" * 10_000 + "]" * 10_000

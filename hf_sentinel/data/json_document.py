@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hf_sentinel import process
 from hf_sentinel.data.base import Piece, Record, Split, Wanted, is_usual_column, normalised
 from hf_sentinel.data.chat.formats import shape_of
 from hf_sentinel.data.columns import holds_tokens
@@ -75,17 +77,24 @@ class JsonDocumentSplit(TextFileSplit):
             raise InputError(f"{path} holds no rows: its first item is {not_an_object(self.rows[0])}")
 
     def text(self) -> str:
-        path, parts, size = self.files[0], [], 0
+        path, parts, size, room = self.files[0], [], 0, process.available_memory()
         for block in blocks(path, longest_line=MAX_DOCUMENT_BYTES):
             parts.append(self.decoded(block))
             if (size := size + len(block)) > MAX_DOCUMENT_BYTES:
                 raise InputError(
                     f"{path} is over {MAX_DOCUMENT_BYTES >> 30} GB, the limit for JSON. Save it as JSON Lines."
                 )
+            if (room := room - _memory_for(parts[-1])) < 0:
+                raise InputError(
+                    f"{path} is one JSON document, and too large for the free memory. Save it as JSON Lines."
+                )
         return "".join(parts)
 
     def _values(self, text: str, start: int = 0) -> tuple[list[Any], list[Place]]:
-        """Each item of the array at `start`, or each top-level value, with its place."""
+        """Each item of the array at `start`, or each top-level value, with its place.
+
+        An inner array has been parsed already, so only the first of its items is kept again.
+        """
         decoder = json.JSONDecoder()
         at = _skip(text, start)
         in_array = text[at : at + 1] == "["
@@ -97,7 +106,7 @@ class JsonDocumentSplit(TextFileSplit):
                 value, end = decoder.raw_decode(text, at)
                 if text.count("[", at, end) + text.count("{", at, end) > MAX_NESTING:
                     check_nesting(text[at:end], f"{self.files[0]}:{line}")
-                values.append(value)
+                values.append(None if start and values else value)
                 places.append(Place(line, at, end))
                 at = _skip(text, end)
             if in_array and not start and _skip(text, at + 1) < len(text):
@@ -212,6 +221,11 @@ class JsonDocumentSplit(TextFileSplit):
             size += len(text[passed : position - text_start].encode(codec, "surrogatepass"))
             passed = position - text_start
             yield size
+
+
+def _memory_for(text: str) -> int:
+    """About what it takes to hold the text, a copy of it, and the Python objects that it is parsed into."""
+    return 3 * sys.getsizeof(text) + 40 * text.count(",") + 100 * text.count("[") + 500 * text.count("{")
 
 
 def _by_column(document: Record, rows: Rows) -> object:
