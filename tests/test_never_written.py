@@ -88,11 +88,12 @@ def test_a_report_quotes_the_text_that_the_tokens_were_made_from(tmp_path):
     rows = with_emails(with_bad_id(tiny.causal_rows(), BAD))
     rows = [row | {"id": "own", "body": f"W{row['input_ids'][0]}!"} for row in rows]
     rows[BAD]["attention_mask"] = [0] * len(rows[BAD]["input_ids"])
+    rows[0] |= {"body": "w5 some rare words", "input_ids": [5, 3, 3, 3], "attention_mask": [0] * 4, "labels": [5] * 4}
     with pytest.raises(SentinelError) as stopped:
         tiny.trainer(tmp_path, tiny.gpt2(), rows, Sentinel()).train()
     examples = [one for finding in stopped.value.report.findings for one in finding.examples]
     assert EMAIL not in stopped.value.report.to_json() and all(one.ids == {"id": "own"} for one in examples)
-    assert rows[BAD]["body"] in [one.excerpt for one in examples]
+    assert {rows[0]["body"], rows[BAD]["body"]} <= {one.excerpt for one in examples}
 
 
 def test_a_trainer_is_packed_with_only_the_data_that_its_step_names(tmp_path):

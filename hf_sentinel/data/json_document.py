@@ -99,7 +99,8 @@ class JsonDocumentSplit(TextFileSplit):
         at = _skip(text, start)
         in_array = text[at : at + 1] == "["
         at = _skip(text, at + in_array)
-        values, places, line, counted = [], [], 1, 0
+        values: list[Any] = []
+        places, line, counted = [], 1, 0
         try:
             while text[at : at + 1] != "]" if in_array else at < len(text):
                 line, counted = line + text.count("\n", counted, at), at

@@ -18,7 +18,7 @@ _OF_THE_ROW = re.compile(
 _NO_TEXT = re.compile(r"key|url|.*_(id|path|file)")
 _TOKENS_AROUND = 10
 _CHARACTERS = 160
-_MOST_DECODED, _COMPARED = 2048, 40
+_MOST_DECODED, _COMPARED = 16384, 40
 _OF_TEXT = re.compile(
     r"(text|sentence|prompt|completion|response|question|answer|instruction|message|conversation|chosen|rejected"
     r"|transcript|transcription|caption|^(content|input|output|article|document|summary|dialogue|premise|hypothesis"
@@ -80,8 +80,7 @@ class Describer:
         }
         texts = [text for texts in others.values() for text in texts]
         if texts and self._vocabulary and _is_flat(ids) and ids:
-            decoded = _letters(self._vocabulary.text(ids[:_MOST_DECODED]))
-            return [text for text in texts if (start := _letters(text[:_COMPARED])) and start in decoded]
+            return _behind(ids[:_MOST_DECODED], texts, self._vocabulary)
         if usual := [text for name, texts in others.items() if _OF_TEXT.search(name.lower()) for text in texts]:
             return usual
         return texts if ids is None and not any(name in record for name in FEATURE_COLUMNS) else []
@@ -100,6 +99,22 @@ class Describer:
 
 def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") and getattr(value, "ndim", 0) < 2 else value
+
+
+def _behind(ids: list[int], texts: list[str], vocabulary: Vocabulary) -> list[str]:
+    """The texts that these tokens were made from. One with unknown words has to be tokenized to tell."""
+    decoded = _letters(vocabulary.text(ids))
+    return [
+        text
+        for text in texts
+        if (start := _letters(text[:_COMPARED]))
+        and (start in decoded or _begin_alike(vocabulary.encoded([[text[:_CHARACTERS]]])[0][0], ids))
+    ]
+
+
+def _begin_alike(made: list[int], ids: list[int]) -> bool:
+    """The last two may be a word that was cut, and an end token."""
+    return len(made) > 2 and made[:-2][:_TOKENS_AROUND] == ids[: min(len(made) - 2, _TOKENS_AROUND)]
 
 
 def _tokens_of(record: Record, otherwise: object = None) -> Any:
