@@ -128,8 +128,10 @@ def _is_installed(code: type | types.FunctionType) -> bool:
 
 
 def _is_kept_whole(value: object) -> bool:
-    """Models, tokenizers, processors and configs hold no corpus."""
-    return isinstance(value, type | types.ModuleType | nn.Module) or hasattr(type(value), "save_pretrained")
+    """Models and their weights, tokenizers, processors and configs hold no corpus."""
+    return isinstance(value, type | types.ModuleType | nn.Module | nn.Parameter) or hasattr(
+        type(value), "save_pretrained"
+    )
 
 
 def _attributes(value: object) -> Mapping[str, object]:
