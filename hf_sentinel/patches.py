@@ -1,11 +1,14 @@
 """Replacing attributes of live objects and classes, and putting every one back."""
 
 import functools
+import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 _ABSENT = object()
+_REDUCE, _OF_A_METHOD = "__reduce_ex__", ("__func__", "__self__")
 
 
 class Patches:
@@ -21,14 +24,31 @@ class Patches:
         """Have `wrapper` called in the method's place, with the original method and then the arguments.
 
         Other code may wrap the method again, or keep a reference to it. Its patch then outlives ours, and ours only
-        passes the call on.
+        passes the call on. A patch that is made on the instance's class meanwhile takes effect, and a copy or a pickle
+        of the instance has none of ours.
         """
+        if not isinstance(owner, type) and _REDUCE not in (name, *vars(owner)):
+            self.around(owner, _REDUCE, _reduce_unpatched)
         original, active = getattr(owner, name), [wrapper]
+        inherits = not isinstance(owner, type) and name not in vars(owner)
+        inherited, in_a_later_patch = getattr(type(owner), name, None), False
+        process = os.getpid()
 
         def call(*args: object, **kwargs: object) -> object:
-            return active[0](original, *args, **kwargs) if active else original(*args, **kwargs)
+            nonlocal in_a_later_patch
+            # A later patch may have taken this wrapper for the original. A fork must not write to the run's record.
+            if not active or in_a_later_patch or os.getpid() != process:
+                return original(*args, **kwargs)
+            if not inherits or getattr(type(owner), name, None) == inherited:
+                return active[0](original, *args, **kwargs)
+            in_a_later_patch = True
+            try:
+                return active[0](_bound_to(owner, name), *args, **kwargs)
+            finally:
+                in_a_later_patch = False
 
         patched: Any = functools.update_wrapper(call, original, updated=())
+        vars(patched).update({part: getattr(original, part) for part in _OF_A_METHOD if hasattr(original, part)})
         patched.sentinel_original = unpatched(original)
         patched.sentinel_added = original.sentinel_added if _is_ours(original) else name not in vars(owner)
         self._undo.append((owner, name, vars(owner).get(name, _ABSENT), patched))
@@ -60,6 +80,19 @@ def _store(owner: object, name: str, value: object) -> None:
         setattr(owner, name, value)
 
 
+def _bound_to(owner: object, name: str) -> Any:
+    """What the attribute would be if the instance had none of that name."""
+    member = inspect.getattr_static(type(owner), name)
+    return member.__get__(owner, type(owner)) if hasattr(type(member), "__get__") else member
+
+
+def _reduce_unpatched(reduce: Callable[[int], Any], protocol: int) -> Any:
+    """Our wrappers call the instance that they were made for, so a copy that had them would act on the original."""
+    reduced = reduce(protocol)
+    has_state = isinstance(reduced, tuple) and len(reduced) > 2 and type(reduced[2]) is dict
+    return (*reduced[:2], _without_ours(reduced[2]), *reduced[3:]) if has_state else reduced
+
+
 def unpatched(value: Any) -> Any:
     """The method that our wrappers stand around. `functools.wraps` copies our mark to other people's wrappers."""
     return value.sentinel_original if _is_ours(value) else value
@@ -76,7 +109,11 @@ def is_written_in(module: str, method: object) -> bool:
 
 def own_attributes(owner: object) -> dict[str, object]:
     """The object's attributes as they were before any patch of ours."""
-    kept = {name: value for name, value in vars(owner).items() if not (_is_ours(value) and value.sentinel_added)}
+    return _without_ours(vars(owner))
+
+
+def _without_ours(attributes: Mapping[str, Any]) -> dict[str, object]:
+    kept = {name: value for name, value in attributes.items() if not (_is_ours(value) and value.sentinel_added)}
     return {name: unpatched(value) for name, value in kept.items()}
 
 

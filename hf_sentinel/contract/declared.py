@@ -1,7 +1,9 @@
 """What a model's class, config and tables say without running it: the start of a contract, and its fallback."""
 
+import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 
 from torch import nn
@@ -10,7 +12,7 @@ from hf_sentinel.contract import tasks
 from hf_sentinel.contract.limits import Contract, Ctc, Length, Range, Tokens
 from hf_sentinel.data.columns import ALIGNED_COLUMNS, IGNORED
 from hf_sentinel.probe.capsule import LIBRARIES
-from hf_sentinel.probe.kernels import is_kernel_code
+from hf_sentinel.probe.kernels import is_kernel_code, is_kernel_module
 from hf_sentinel.probe.monkeypatches import foreign_code, is_recompiled
 from hf_sentinel.probe.step import Step
 from hf_sentinel.probe.wrappers import unwrapped
@@ -38,6 +40,15 @@ def is_own(code: object) -> bool:
     # `functools.wraps` forges `__module__`, so a wrapper is known by its globals.
     home = _package(getattr(code, "__globals__", {}).get("__name__", type(code).__module__))
     return (home not in LIBRARIES and home not in sys.stdlib_module_names) or is_own(inner)
+
+
+def caller_is_own() -> bool:
+    """Whether the nearest code on the stack that is not ours is the user's, or an edited copy of a library's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next(frame for frame in frames if _package(frame.f_globals.get("__name__")) != _package(__name__))
+    name, file = str(frame.f_globals.get("__name__")), str(frame.f_globals.get("__file__"))
+    is_stock = _package(name) in LIBRARIES and os.path.basename(frame.f_code.co_filename) == os.path.basename(file)
+    return not (is_stock or is_kernel_module(name, file))
 
 
 def _package(module: str | None) -> str:

@@ -84,6 +84,14 @@ class LiveModel:
             return [witness.ask(_rejects, portable(batch), training) for batch in batches]
         return [False] * len(batches)
 
+    def contract_if_taken(self, batch: Mapping[str, Any]) -> Contract | None:
+        """Measured anew, if the model as it now is provably takes this batch in an evaluation."""
+        now = LiveModel(self.step, self._restore)
+        with suppress(Unchecked), now.witness() as witness:
+            if witness.ask(_takes, portable(batch)):
+                return now.contract([batch])
+        return None
+
     def _measure(self, samples: Sequence[Mapping[str, Any]]) -> Contract:
         reason = "no batch to try it with"
         try:
@@ -96,7 +104,12 @@ class LiveModel:
 
 
 def _rejects(replica: Replica, batch: object, training: bool) -> bool:
-    return isinstance(replica.run_hollow(batch, training=training), Exception)
+    """After a branch that only weights decide, the run may take another way."""
+    return isinstance(replica.run_hollow(batch, training=training), Exception) and not replica.has_guessed
+
+
+def _takes(replica: Replica, batch: object) -> bool:
+    return replica.run_hollow(batch, training=False) is None
 
 
 def is_open_ended(model: Any) -> bool:

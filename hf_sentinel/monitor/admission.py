@@ -19,6 +19,7 @@ from hf_sentinel.recording import formats
 from hf_sentinel.recording.codec import decode
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.report import Finding
+from hf_sentinel.scan.checker import Checker
 from hf_sentinel.scan.doubts import settled
 from hf_sentinel.scan.examples import Describer
 from hf_sentinel.scan.feed import Feed, RowsAlone
@@ -50,10 +51,14 @@ class Admission:
         self.guard: Guard | None = None
         """Made from the first batch, unless the preflight or an earlier run has measured the model."""
         self._last_good: dict[str, BatchNote] = {}
+        self._remeasured: dict[str, Checker | None] = {}
 
     def use(self, guard: Guard) -> None:
         self.guard = guard
         self._recorder.write(formats.CONTRACT, guard.checker.contract)
+
+    def begin_pass(self, split: str) -> None:
+        self._remeasured.pop(split, None)
 
     def stop_guarding(self) -> None:
         self._guarding = False
@@ -136,7 +141,16 @@ class Admission:
         if errors and self._model.was_resized():  # By a callback, since it was measured.
             self.guard = None
             errors, note.doubts = self._judge(note.batch, tap)
-        return bool(errors)
+        return bool(errors) and not (tap.split != "train" and self._passes_now(self._inputs(note.batch), tap.split))
+
+    def _passes_now(self, batch: Batch, split: str) -> bool:
+        """An evaluation may have another model, config or loss than was measured. Its first bad batch finds out."""
+        if split not in self._remeasured:
+            self._remeasured[split] = None
+            with suppress(Exception):
+                if self.guard and (contract := self._model.contract_if_taken(batch)):
+                    self._remeasured[split] = Checker(self.guard.checker.rules, contract)
+        return (checker := self._remeasured[split]) is not None and not checker.errors(batch, False)
 
     def _judge(self, batch: Batch, tap: Tap) -> Judgement:
         batch = self._inputs(batch) if self._guarding and self._adapter.tokenizes_late else batch

@@ -37,8 +37,10 @@ from hf_sentinel.recording.rows import RowEncoder
 from hf_sentinel.recording.site import Site
 from hf_sentinel.report import Report
 from hf_sentinel.scan.feed import Feed, feed_of
+from hf_sentinel.scan.loading import MAY_BE_MENDED
 from hf_sentinel.scan.plan import ScanPlan
 from hf_sentinel.scan.preflight import run_preflight
+from hf_sentinel.scan.rereading import moves_rows
 from hf_sentinel.scan.source_rows import OWN_LOADER
 from hf_sentinel.trainers import restore
 from hf_sentinel.trainers.protocol import Adapter
@@ -79,6 +81,7 @@ class Attempt:
         self._encoder, self._keeps_batches = Encoder(), config.record == "batches"
         self._numbered, self._begun, self._checked = 0, False, False
         self._followed: set[str] = set()
+        self._moves_rows: dict[str, bool] = {}
         self._sources = {name: adapter.source(dataset) for name, dataset in datasets.items()}
         self.endings = Endings(
             config,
@@ -112,16 +115,21 @@ class Attempt:
         hooks = Hooks(self._replaces, self._admit, self._judge, on_fetch, self._fetch_failed)
         self.taps = Taps(datasets, hooks, self._noting, ranks.size)
 
-    def begin(self, tap: Tap, *, keeps_model: bool, planned_batches: int | None = None) -> None:
+    def begin(self, tap: Tap, *, keeps_model: bool, planned_batches: int | None = None, mends: bool = False) -> None:
         """Call before each pass over a loader, on every rank. Raises `SentinelError` if the run must not start.
 
-        `keeps_model` is true for one rank of each machine.
+        `keeps_model` is true for one rank of each machine. With `mends`, the loader's reader may change its batches.
         """
         self.kit.note_collator(tap.split, getattr(tap.loader, "collate_fn", None))
-        self._begin(tap, keeps_model, planned_batches)
+        self.admission.begin_pass(tap.split)
+        if tap.sees_rows and not tap.streamed:
+            if tap.split not in self._moves_rows:
+                self._moves_rows[tap.split] = moves_rows(tap.loader)
+            tap.sees_rows = not self._moves_rows[tap.split]
+        self._begin(tap, keeps_model, planned_batches, mends)
         tap.noting = self._noting(tap.split)
 
-    def _begin(self, tap: Tap, keeps_model: bool, planned_batches: int | None) -> None:
+    def _begin(self, tap: Tap, keeps_model: bool, planned_batches: int | None, mends: bool) -> None:
         if tap.numbers_lost and tap.split == "train":
             self.endings.numbers_are_the_loaders()
         if tap.split not in self._followed:
@@ -130,6 +138,8 @@ class Attempt:
         if self._begun and not preflight:
             return
         feeds = self._feeds(tap, planned_batches)
+        if mends:
+            feeds[tap.split].doubt = MAY_BE_MENDED
         if not self._begun:
             self._begun = True
             if not self.ranks.connected and self.ranks.timeout < _TIME_TO_MEASURE:
@@ -182,7 +192,7 @@ class Attempt:
                 name,
                 dataset,
                 self.config.scan_seconds,
-                loader=tap.loader if name == tap.split else None,
+                loader=tap.outer if name == tap.split else None,
                 planned_batches=planned_batches if name == tap.split else None,
                 encode=encode,
                 in_training=True,
@@ -239,9 +249,9 @@ class Attempt:
             self.recorder.mark("data")
 
     def enter_alone(self, tap: Tap, batch: object) -> list[BatchNote]:
-        """Record a batch that belongs to no accumulation window, and stop here if it is bad."""
+        """Record a batch, unless its accumulation window has recorded it, and stop here if it is bad."""
         notes = tap.take([batch])
-        for entry in self.numbered(notes, tap.split):
+        for entry in self.numbered([note for note in notes if not note.number], tap.split):
             self.recorder.batch(entry)
             self.recorder.batch_number = entry.number
         self.decisions.settle(notes, tap)

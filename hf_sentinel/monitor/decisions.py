@@ -90,6 +90,8 @@ class Decisions:
         gathered = self._ranks.gather((skips, bad))
         bad = [batch for _, part in gathered for batch in part]
         findings = [finding for batch in bad for finding in batch.findings]
+        if bad and self._mode == "skip" and self._ranks.leads and not any(finding.rows for finding in findings):
+            log.warning('on_bad_row="skip" cannot be followed here, as no row of the bad batch can be singled out')
         if bad and self._mode != "warn":
             self._endings.stop_on_findings(findings, tap, bad[0].rank, bad[0].epoch, self._save_checkpoint())
         self.warn(findings, len(bad))

@@ -1,7 +1,7 @@
 """Noticing non-finite gradients before they reach the weights."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -22,8 +22,15 @@ def read(value: torch.Tensor) -> float:
     return float(value.full_tensor() if hasattr(value, "full_tensor") else value)
 
 
-def are_ruinous(norm: float, model: nn.Module, sharded: bool) -> bool:
+def updated_by(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[nn.Parameter]:
+    """The model's weights that the optimizer holds. All of them, if it works on copies."""
+    held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    weights = {id(weight): weight for weight in model.parameters()}
+    yield from map(weights.__getitem__, held if held and held <= weights.keys() else weights)
+
+
+def are_ruinous(norm: float, weights: Iterable[nn.Parameter], sharded: bool) -> bool:
     """Finite gradients can overflow in the sum of their squares, and clipping then zeroes them harmlessly."""
     if math.isfinite(norm):
         return False
-    return sharded or not all(gradient.isfinite().all() for gradient in gradients_of(model.parameters()))
+    return sharded or not all(gradient.isfinite().all() for gradient in gradients_of(weights))

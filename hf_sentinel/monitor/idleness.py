@@ -39,6 +39,11 @@ class IdleWatch:
             guard = self._attempt.admission.guard
             contract = guard.checker.contract if guard else Contract()
             return self._rule.without_labels(self._unlabelled, self._steps, contract)
-        if self._steps == self._idle == _FIRST_STEPS and any(p.requires_grad for p in self._adapter.model.parameters()):
+        if self._steps == self._idle == _FIRST_STEPS and self._would_show_gradients():
             return self._rule.without_gradients(self._steps, self._adapter.compares_completions)
         return None
+
+    def _would_show_gradients(self) -> bool:
+        """A layerwise optimizer uses each gradient up in a hook, during the backward pass."""
+        weights = [weight for weight in self._adapter.model.parameters() if weight.requires_grad]
+        return bool(weights) and not any(w.grad is None and w._post_accumulate_grad_hooks for w in weights)

@@ -8,6 +8,7 @@ import torch
 import xxhash
 from transformers import Trainer, TrainerControl
 
+from hf_sentinel.contract.declared import caller_is_own
 from hf_sentinel.diagnosis.spikes.findings import to_show
 from hf_sentinel.failure import NON_FINITE_GRADIENTS
 from hf_sentinel.messages import warn_of_fault
@@ -97,6 +98,9 @@ class TrainerRun:
         self._loader: object = None
         self._epoch: tuple[object, Tap] | None = None
         """The iterator that Trainer reads in this epoch, and the tap on its loader."""
+        self._has_own_loop = False
+        """The code that fetches a window may then mend, drop or reorder its batches, so each is judged at its step."""
+        self._update_is_doubted = False
         self._window: list[BatchNote] = []
         self._waiting: list[BatchNote] = []
         self._running = BatchNote()
@@ -135,12 +139,13 @@ class TrainerRun:
         self.attempt.taps.close()
         self._loader, self._epoch, self._window, self._waiting = None, None, [], []
 
-    def _begin(self, tap: Tap, planned_batches: int | None = None) -> None:
+    def _begin(self, tap: Tap, planned_batches: int | None = None, *, mends: bool = False) -> None:
         self.attempt.ranks.connect(have_met=self._adapter.wrapper not in (None, self._earlier_wrapper))
         self.attempt.begin(
             tap,
             keeps_model=self._trainer.args.local_process_index == 0,
             planned_batches=planned_batches,
+            mends=mends,
         )
 
     def _get_train_dataloader(self, original: Callable[..., T], /, *args: object, **kwargs: object) -> T:
@@ -157,9 +162,10 @@ class TrainerRun:
         state, accumulation = self._trainer.state, self._trainer.args.gradient_accumulation_steps
         live = loader_behind(iterator)
         tap = self.attempt.taps.on(self._loader if live is None else live, "train")
-        self._epoch = iterator, tap
-        self._begin(tap, (state.max_steps - state.global_step) * accumulation)
-        tap.arm(int(state.epoch or 0), in_order=in_order and live is not None, window=accumulation)
+        self._epoch, self._has_own_loop = (iterator, tap), caller_is_own()
+        mends = live is None or self._has_own_loop
+        self._begin(tap, (state.max_steps - state.global_step) * accumulation if state.max_steps else None, mends=mends)
+        tap.arm(int(state.epoch or 0), in_order=in_order and not mends, window=accumulation)
         self._recorder.mark("data")
         return tap
 
@@ -174,7 +180,8 @@ class TrainerRun:
         elif not (tap := self._epoch[1]).announces_fetches:
             recorder.mark("data")
         with tap:
-            window = batches, items = original(*args, **kwargs)
+            window = original(*args, **kwargs)
+        batches, items = window if isinstance(window, tuple | list) and len(window) == 2 else (None, None)
         if not isinstance(batches, list | tuple):  # Reading them here would use them up, or run their code twice.
             self._epoch = None
             return window
@@ -187,11 +194,14 @@ class TrainerRun:
             recorder.window(self.attempt.numbered(notes, "train"), rng, rates, *self._last_step)
         except Exception as error:
             warn_of_fault("this step was not recorded", error)
-        self.attempt.decisions.settle(notes, tap)
+        if not self._has_own_loop:
+            self.attempt.decisions.settle(notes, tap)
         for batch, note in zip(batches, notes):
             if note.true_labels is not None:
                 batch["labels"] = note.true_labels.to(batch["labels"].device)
                 window = batches, items.clamp(min=1) if isinstance(items, torch.Tensor) else items and max(items, 1)
+            if self._has_own_loop:
+                tap.put_back(note, batch)
         return window
 
     def _training_step(self, original: Callable[..., torch.Tensor], /, *args: object, **kwargs: object) -> torch.Tensor:
@@ -203,6 +213,8 @@ class TrainerRun:
         tap = self._epoch[1] if self._epoch else self._meet_at_the_step(inputs)
         waiting = self._waiting
         self._running = note = waiting.pop(0) if waiting else BatchNote(number=recorder.batch_number)
+        if self._epoch and self._has_own_loop:
+            self._running = note = self.attempt.enter_alone(tap, inputs)[0]
         recorder.batch_number = note.number
         recorder.mark("forward")
         loss = self.attempt.run_pass(run, inputs, note, tap)
@@ -276,7 +288,8 @@ class TrainerRun:
         self._last_step = measured = value, sum(gradients.read(loss.sum()) for loss in self._losses)
         self._recorder.measured(*measured)
         self._idleness.observe(value, self._window)
-        return not scaled and gradients.are_ruinous(value, model, sharded)  # A scaler skips its own overflows.
+        weights = gradients.updated_by(self._trainer.optimizer, model)
+        return not scaled and gradients.are_ruinous(value, weights, sharded)  # A scaler skips its own overflows.
 
     def _prevent_update(self, start: _StepStart) -> None:
         ranks, decisions = self.attempt.ranks, self.attempt.decisions
@@ -292,6 +305,9 @@ class TrainerRun:
             return
         if self._adapter.update == "applied":
             self.attempt.endings.stop_on_gradients(None, in_time=False)
+        if self._config.on_bad_row == "stop" and self._adapter.has_own_update:  # It may clean or skip such gradients.
+            self._update_is_doubted = True
+            return
         self._undo(start)
         if self._config.on_bad_row == "skip" and ranks.connected:  # A rank that skipped alone would drift away.
             rows = [(note, row) for note in self._window for row in note.ids or ()]
@@ -309,6 +325,9 @@ class TrainerRun:
             buffer.copy_(clean)
 
     def after_update(self, control: TrainerControl) -> None:
+        doubted, self._update_is_doubted = self._update_is_doubted, False
+        if doubted and not all(weight.isfinite().all() for weight in self._trainer.model.parameters()):
+            self.attempt.endings.stop_on_gradients(None, in_time=False)
         if control.should_save or control.should_evaluate or control.should_log:
             self._recorder.mark("between steps")  # Otherwise the next step's mark follows at once.
         if self._recorder.working:

@@ -36,11 +36,11 @@ def is_kernel_code(code: object) -> bool:
         home = code.__globals__
     else:
         return False
-    return _is_kernel_module(str(home.get("__name__")), str(home.get("__file__")))
+    return is_kernel_module(str(home.get("__name__")), str(home.get("__file__")))
 
 
 @functools.cache
-def _is_kernel_module(name: str, file: str) -> bool:
+def is_kernel_module(name: str, file: str) -> bool:
     folders = set(PurePath(file).parts)
     from_hub = {"snapshots", "build"} <= folders  # Older versions of `kernels` leave no mark on the layer.
     return name.partition(".")[0] in _PACKAGES or "unsloth_compiled_cache" in folders or from_hub

@@ -29,6 +29,7 @@ class Outline(NamedTuple):
     renumbers: bool = False
     """The user's numbers for the rows differ from the loader's."""
     numbers_lost: bool = False
+    may_be_mended: bool = False
 
 
 class Sample(NamedTuple):
@@ -59,7 +60,7 @@ def outline_of(loading: Loading, given: object) -> Outline:
         return Outline()
     length, tables = len(dataset), way_back(dataset, given)
     stored = tables == [] and stored_split(dataset) is not None and stored_split(given) is not None
-    return Outline(length, loading.batch_size, stored, bool(tables), tables is None)
+    return Outline(length, loading.batch_size, stored, bool(tables), tables is None, loading.may_be_mended)
 
 
 def first_batches(

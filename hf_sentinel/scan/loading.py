@@ -21,6 +21,9 @@ Inputs = Callable[[Any], Any]
 """From a collated batch to what the model meets."""
 USUAL_BATCH_SIZE = 8
 FETCHERS, _LOADERS = "torch.utils.data._utils.fetch", "torch.utils.data.dataloader"
+_WORKERS, _ACCELERATE = "torch.utils.data._utils.worker", "accelerate.data_loader"
+_HANDLE_A_BATCH = ("__next__", "_next_data", "_process_data", "_get_data", "_try_get_data")
+MAY_BE_MENDED = "your own code has the batch before its step and may mend it, so the guard will decide"
 
 
 class Refused(InputError):
@@ -35,13 +38,17 @@ class Loading:
         assert throwaway.is_inside(), "the user's data code must not run in the user's process"
         self.dataset, self.collator, self._loader = dataset, collator, loader
         self._inputs, self._reading = inputs or (lambda batch: batch), False
+        self.may_be_mended = False
+        """Whether other code has each batch between this loader and the step."""
 
     @classmethod
     def of(cls, loader: "DataLoader", inputs: Inputs | None = None) -> "Loading":
-        loader = inner_loader(loader)  # Accelerate's own would talk to the other ranks.
-        if not (fetches_rows(loader) and iterates_as_torch(loader)):
+        inner = inner_loader(loader)  # Accelerate's own would talk to the other ranks.
+        if not (fetches_rows(inner) and _iterates_as_torch(inner)):
             raise throwaway.Unchecked("its loader does not tell its rows")
-        return cls(loader.dataset, loader.collate_fn, loader, inputs)
+        loading = cls(inner.dataset, inner.collate_fn, inner, inputs)
+        loading.may_be_mended = not yields_as_collated(loader)
+        return loading
 
     @property
     def batch_size(self) -> int | None:
@@ -67,7 +74,7 @@ class Loading:
         batches: Iterable[Iterable[int]] = iter(self._loader.batch_sampler)
         torch = sys.modules["torch"]
         torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)  # A loader draws a seed here.
-        return (list(map(int, batch)) for batch in batches)
+        return map(_row_numbers, batches)
 
     def rows(self, indices: Sequence[int]) -> list[Row] | Unreadable:
         self._begin_reading()
@@ -82,6 +89,17 @@ class Loading:
         if isinstance(rows, list | tuple):
             return rows[0]
         return rows if isinstance(rows, Unreadable) else self.dataset[index]  # `__getitems__` made a whole batch.
+
+    def keeps_rows_in_place(self) -> bool:
+        """False if reading several rows at once is seen to put one in the place of another, as sorting them does."""
+        first = list(range(min(len(self.dataset), USUAL_BATCH_SIZE)))
+        alone = [throwaway.pickled(portable(self.row(index))) for index in first]
+        for indices in (first, first[::-1]):
+            rows = self.rows(list(indices))
+            found = [throwaway.pickled(portable(row)) for row in rows] if isinstance(rows, list) else []
+            if len(found) == len(first) and any(row != alone[at] and row in alone for at, row in zip(indices, found)):
+                return False
+        return True
 
     def collate(self, rows: list[Row] | Unreadable) -> object:
         """The batch with arrays for its tensors, or why there is none."""
@@ -112,11 +130,17 @@ class Loading:
         loader, began, self._reading = self._loader, self._reading, True
         if began or loader is None or not loader.num_workers:
             return
-        worker, seed = sys.modules["torch.utils.data._utils.worker"], sys.modules["torch"].initial_seed()
+        worker, seed = sys.modules[_WORKERS], sys.modules["torch"].initial_seed()
         info = worker.WorkerInfo(id=0, num_workers=loader.num_workers, seed=seed, dataset=self.dataset)
         vars(worker)["_worker_info"] = info
         if loader.worker_init_fn:
             loader.worker_init_fn(0)
+
+
+def _row_numbers(keys: Iterable[int]) -> list[int]:
+    if min(numbers := list(map(int, keys)), default=0) < 0:
+        raise throwaway.Unchecked("its sampler draws keys that are not row numbers")
+    return numbers
 
 
 def inner_loader(loader: Any) -> Any:
@@ -131,15 +155,24 @@ def fetches_rows(loader: object) -> bool:
         return False
     kind = "_IterableDatasetFetcher" if isinstance(loader.dataset, data.IterableDataset) else "_MapDatasetFetcher"
     made_by_torch = is_written_in(_LOADERS, data._DatasetKind.create_fetcher)
-    return made_by_torch and is_written_in(FETCHERS, getattr(sys.modules[FETCHERS], kind).fetch)
+    fetcher = getattr(sys.modules[FETCHERS], kind)
+    return made_by_torch and all(is_written_in(FETCHERS, method) for method in (fetcher.__init__, fetcher.fetch))
 
 
-def iterates_as_torch(loader: "DataLoader") -> bool:
-    """Whether iterating the loader runs only torch's own code, which yields each batch as it is collated."""
-    module = sys.modules[_LOADERS]
-    iterators = (module._SingleProcessDataLoaderIter, module._MultiProcessingDataLoaderIter)
-    methods = [type(loader).__iter__, loader._get_iterator, *(kind.__next__ for kind in iterators)]
-    return all(is_written_in(_LOADERS, method) for method in methods)
+def _iterates_as_torch(loader: "DataLoader") -> bool:
+    return all(is_written_in(_LOADERS, method) for method in (type(loader).__iter__, loader._get_iterator))
+
+
+def yields_as_collated(loader: Any) -> bool:
+    """Whether only torch's and Accelerate's own code has a batch after the collator. It keeps each, and their order."""
+    inner, module = inner_loader(loader), sys.modules[_LOADERS]
+    kind = module._MultiProcessingDataLoaderIter if inner.num_workers else module._SingleProcessDataLoaderIter
+    code = [(_LOADERS, getattr(kind, name)) for name in _HANDLE_A_BATCH if hasattr(kind, name)]
+    code += [(_WORKERS, sys.modules[_WORKERS]._worker_loop)] if inner.num_workers else []
+    if loader is not inner:
+        sending = getattr(sys.modules.get(_ACCELERATE), "send_to_device", None)
+        code += [(_ACCELERATE, type(loader).__iter__), ("accelerate.utils.operations", sending)]
+    return _iterates_as_torch(inner) and all(is_written_in(home, function) for home, function in code)
 
 
 def only_row(batch: Any) -> Row:

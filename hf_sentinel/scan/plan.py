@@ -18,6 +18,7 @@ from hf_sentinel.scan import roles as columns
 from hf_sentinel.scan.checker import batch_chunk, host_arrays
 from hf_sentinel.scan.examples import Describer
 from hf_sentinel.scan.guard import Guard
+from hf_sentinel.scan.loading import MAY_BE_MENDED
 from hf_sentinel.scan.media import Media
 from hf_sentinel.scan.options import Options
 from hf_sentinel.scan.stated import check_stated
@@ -43,6 +44,8 @@ class ScanPlan:
         self.feeds = {key: source for key, source in sources.items() if not isinstance(source, Split)}
         # The ranks share a scan, so they must cut each split into the same pieces.
         self.looks = {key: self.ranks.first(partial(getattr, feed, "look")) for key, feed in self.feeds.items()}
+        for key, feed in self.feeds.items():
+            feed.doubt = feed.doubt or (MAY_BE_MENDED if self.looks[key].outline.may_be_mended else None)
         self.splits = {
             key: source if isinstance(source, Split) else source.split(self.looks[key])
             for key, source in sources.items()

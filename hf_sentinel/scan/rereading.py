@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
-from hf_sentinel.data.objects import portable
+from hf_sentinel.data.objects import portable, stored_split
 from hf_sentinel.probe import throwaway
 from hf_sentinel.report import Finding
 from hf_sentinel.scan.feed import Feed
 from hf_sentinel.scan.guard import Guard
+from hf_sentinel.scan.loading import Loading
 
 UNSTEADY = "the dataset gives other content each time it is asked for an index, so no index identifies it"
 FIND_BY_CONTENT = "# search the source for the content shown, or have __getitem__ return the row at its index"
 _READINGS = 6
-_SECONDS = 10
+_SECONDS, _BRIEFLY = 10, 1.5
 
 
 def other_readings(read: Callable[[int], object], index: int) -> list[object]:
@@ -51,6 +53,18 @@ def fails_by_chance(feed: Feed, guard: Guard, index: int) -> bool:
     with suppress(throwaway.Unchecked):
         batches = feed.taken_apart((), rows).batches if (rows := readings_of(feed, index)) else []
         return is_unsteady([isinstance(b, Exception) or bool(guard.checker.errors(b, feed.training)) for b in batches])
+    return False
+
+
+def moves_rows(loader: Any) -> bool:
+    """Whether the dataset's own code, asked for several rows at once, returns them in another order."""
+    dataset = loader.dataset
+    while type(dataset).__module__.startswith("torch.") and hasattr(dataset, "dataset"):  # A Subset passes the call on.
+        dataset = dataset.dataset
+    if not hasattr(type(dataset), "__getitems__") or stored_split(dataset) is not None:
+        return False
+    with suppress(throwaway.Unchecked):
+        return not throwaway.once(lambda: Loading(loader.dataset, None, loader).keeps_rows_in_place(), _BRIEFLY)
     return False
 
 

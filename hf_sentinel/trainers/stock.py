@@ -9,6 +9,7 @@ from typing import Any, Literal
 from unittest import mock
 
 import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from transformers import Trainer
 
 from hf_sentinel.contract.declared import is_own
@@ -24,7 +25,7 @@ from hf_sentinel.trainers import handover
 from hf_sentinel.trainers.evaluation import Evaluation
 from hf_sentinel.trainers.protocol import ChatSettings
 from hf_sentinel.trainers.sharded import load_sharded
-from hf_sentinel.trainers.stock_capsule import pack_trainer
+from hf_sentinel.trainers.stock_capsule import own_wrapper, pack_trainer
 
 _STEP_METHODS = (
     "get_batch_samples",
@@ -133,10 +134,15 @@ class StockTrainer:
 
     # One step
 
+    @property
+    def _called_model(self) -> torch.nn.Module:
+        wrapper = own_wrapper(self.trainer)
+        return self.model if wrapper is None else wrapper
+
     def loss(self, batch: Batch, *, training: bool) -> torch.Tensor:
-        trainer = self.trainer
+        trainer, model = self.trainer, self._called_model
         if not training:
-            return trainer.prediction_step(self.model, batch, prediction_loss_only=True)[0]
+            return trainer.prediction_step(model, batch, prediction_loss_only=True)[0]
         if self._is_own("get_batch_samples"):
             batches, _ = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
             if not batches:  # It has left the batch out.
@@ -145,16 +151,16 @@ class StockTrainer:
         if self._is_own("training_step"):
             # The user's own step may edit the batch. Its backward pass is left out when there are no weights.
             with nullcontext() if torch.is_grad_enabled() else mock.patch.object(trainer.accelerator, "backward"):
-                return trainer.training_step(self.model, batch, None)
+                return trainer.training_step(model, batch, None)
         with trainer.compute_loss_context_manager():
-            return trainer.compute_loss(self.model, trainer._prepare_inputs(batch))
+            return trainer.compute_loss(model, trainer._prepare_inputs(batch))
 
     def accumulate(self, batches: Sequence[Batch], per_step: int, scaler: torch.amp.GradScaler | None = None) -> float:
         trainer = self.trainer
         trainer.accelerator.scaler = scaler
         batches, items = trainer.get_batch_samples(iter(batches), len(batches), trainer.args.device)
         trainer.current_gradient_accumulation_steps = per_step
-        return sum(float(trainer.training_step(self.model, batch, items)) for batch in batches)
+        return sum(float(trainer.training_step(self._called_model, batch, items)) for batch in batches)
 
     def clip_gradients(self) -> float:
         limit = self.trainer.args.max_grad_norm or math.inf
@@ -170,7 +176,8 @@ class StockTrainer:
         return self.trainer.optimizer
 
     def code(self) -> list[object]:
-        return [code for name in _STEP_METHODS if (code := unpatched(getattr(self.trainer, name, None)))]
+        methods = [code for name in _STEP_METHODS if (code := unpatched(getattr(self.trainer, name, None)))]
+        return methods if (wrapper := own_wrapper(self.trainer)) is None else [*methods, type(wrapper)]
 
     def patches(self) -> list[Patch]:
         smoothers = [self.trainer.label_smoother] if self.trainer.label_smoother else []
@@ -212,6 +219,14 @@ class StockTrainer:
         if not self.trainer.is_deepspeed_enabled:
             return "pending"
         return "applied" if self.trainer.deepspeed.was_step_applied() else "skipped"
+
+    @property
+    def has_own_update(self) -> bool:
+        """Whether the optimizer's step, or a hook before it, is code that no library we know wrote."""
+        outer = self.trainer.optimizer
+        inner = getattr(outer, "optimizer", outer)
+        hooks = [*getattr(inner, "_optimizer_step_pre_hooks", {}).values(), *_global_optimizer_pre_hooks.values()]
+        return not self.is_sharded and any(map(is_own, [outer.step, type(inner).step, inner.step, *hooks]))
 
     def updates_only_frozen_weights(self) -> bool:
         """False also for an optimizer that works on copies or shards of the weights, which cannot be told."""

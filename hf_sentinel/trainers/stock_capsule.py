@@ -1,6 +1,7 @@
 """A `Trainer` does not pickle, so it is packed an attribute at a time and put together again in the child."""
 
 import os
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
 
@@ -11,8 +12,9 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
+from hf_sentinel.contract.declared import is_own
 from hf_sentinel.patches import own_attributes
-from hf_sentinel.probe import kernels
+from hf_sentinel.probe import kernels, throwaway
 from hf_sentinel.probe.capsule import COMPILED, FUSED, Capsule
 from hf_sentinel.probe.held_data import held_by_trainer
 from hf_sentinel.probe.step import pack_model
@@ -25,6 +27,18 @@ _LEFT_BEHIND = {
     "train", "train_dataset", "_eval_dataloaders", "_memory_tracker", "_tr_loss", "_trial",
 }  # fmt: skip
 _ARGS_LEFT_BEHIND = ("distributed_state", "deepspeed", "fsdp", "parallelism_config", "setup_devices", "token")
+_packed: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictionary()
+"""The trainer of each capsule, by the capsule's id. A fork takes from it what could not be pickled."""
+
+
+def own_wrapper(trainer: Trainer) -> nn.Module | None:
+    """A module of the user's that the trainer has put around its model, and that the steps call."""
+    wrapper = trainer.model_wrapped
+    if wrapper is trainer.model or trainer.is_deepspeed_enabled or not isinstance(wrapper, nn.Module):
+        return None
+    wrapper = unwrapped(wrapper)
+    holds_the_model = any(module is trainer.model for module in wrapper.modules() if module is not wrapper)
+    return wrapper if holds_the_model and is_own(type(wrapper)) else None
 
 
 def pack_trainer(trainer: Trainer, shared: Mapping[str, object], methods: Collection[str]) -> Capsule:
@@ -49,6 +63,9 @@ def pack_trainer(trainer: Trainer, shared: Mapping[str, object], methods: Collec
     for name, value in own_attributes(trainer).items():
         if name not in _LEFT_BEHIND and not kernels.hides_stock_method(trainer, name):
             capsule.add(f"trainer.{name}", value, shared, left_out=held)
+    if (wrapper := own_wrapper(trainer)) is not None:
+        capsule.add("trainer.model_wrapped", wrapper, shared, left_out=held)
+    _packed[id(capsule)] = trainer
     return capsule
 
 
@@ -96,8 +113,14 @@ def complete_trainer(trainer: Trainer, model: nn.Module, attributes: Mapping[str
     lost = [name.partition(".")[2] for name in capsule.problems if name.startswith("trainer.")]
     vars(trainer).update(attributes)
     vars(trainer).update(dict.fromkeys([*lost, "optimizer", "lr_scheduler", "compute_metrics", "deepspeed"]))
-    trainer.model = trainer.model_wrapped = model
-    trainer.callback_handler = CallbackHandler([], model, None, None, None)
+    trainer.model, trainer.model_wrapped = model, attributes.get("model_wrapped", model)
+    trainer.callback_handler = handler = CallbackHandler([], model, None, None, None)
+    if throwaway.is_inside() and (live := _packed.get(id(capsule))):
+        # One that stands in for a method would run the live trainer, with its real weights.
+        taken = [name for name in lost if not callable(getattr(type(live), name, None))]
+        vars(trainer).update({name: value for name, value in own_attributes(live).items() if name in taken})
+        handler.callbacks = live.callback_handler.callbacks  # A loss may read their state. They get no events.
+        handler.call_event = lambda event, args, state, control, **_: control
     trainer.is_deepspeed_enabled = trainer.is_fsdp_enabled = False
     trainer.current_gradient_accumulation_steps = 1
     if trainer.accelerator.native_amp:

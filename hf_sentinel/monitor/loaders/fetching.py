@@ -70,7 +70,8 @@ def _as_indices(keys: object) -> list[int] | None:
     """None for keys of the sampler's own making, and for an iterator, which can be read only once."""
     if isinstance(keys, list | tuple | range | np.ndarray | torch.Tensor):
         with suppress(TypeError):
-            return list(map(operator.index, keys))
+            indices = list(map(operator.index, keys))
+            return indices if min(indices, default=0) >= 0 else None
     return None
 
 

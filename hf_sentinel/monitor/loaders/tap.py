@@ -13,9 +13,8 @@ from hf_sentinel.monitor.loaders.fetching import Noting
 from hf_sentinel.monitor.loaders.iterators import WatchedIterator
 from hf_sentinel.monitor.loaders.matching import Matcher
 from hf_sentinel.monitor.note import BatchNote
-from hf_sentinel.patches import is_written_in
 from hf_sentinel.probe.step import Batch
-from hf_sentinel.scan.loading import fetches_rows, inner_loader, iterates_as_torch
+from hf_sentinel.scan.loading import fetches_rows, inner_loader, yields_as_collated
 
 UNTOLD = "this loader does not tell its rows"
 _SPARE_NOTES = 16
@@ -58,16 +57,19 @@ class Tap:
         # Persistent workers that were started without us have no hooks.
         hooked = self.dataset is not None and (inner._iterator is None or bool(iterators.watched(inner._iterator)))
         self.sees_rows = hooked and fetches_rows(inner)
-        self._keeps_order = hooked and iterates_as_torch(inner)
-        self._keeps_order &= loader is inner or is_written_in(accelerate.__name__, type(loader).__iter__)
+        self._keeps_order = hooked and yields_as_collated(loader)
+        self._given = given
         self._way_back = None if self.streamed or not self.sees_rows else way_back(self.dataset, given)
         self.numbers_lost = self.sees_rows and not self.streamed and self._way_back is None
         """Rows are numbered as in a dataset that the loader's builder made."""
-        self.announces_fetches = self._keeps_order and self.sees_rows and not (self.streamed or inner.num_workers)
         self.has_seen_rows = False
         self._ranks = ranks
         self._outer_listener: iterators.Listener | None = None
         self.arm(0, in_order=False)
+
+    @property
+    def announces_fetches(self) -> bool:
+        return self._keeps_order and self.sees_rows and not (self.streamed or self.loader.num_workers)
 
     @property
     def why_unnumbered(self) -> str | None:
@@ -110,6 +112,11 @@ class Tap:
             self._hooks.judge(self, note)
         return notes
 
+    def put_back(self, note: BatchNote, batch: Batch) -> None:
+        """Have `take` find the note again, after further code has had its batch."""
+        note.batch = batch
+        self._matcher.add(note)
+
     def claims(self, iterator: WatchedIterator) -> bool:
         if iterator is not self._iterator:
             if iterator.dataset is not self.dataset or (self.in_order and self._iterator):
@@ -117,6 +124,8 @@ class Tap:
             self._iterator, self._position = iterator, None
         if iterator.is_at_start:
             self._batches = self._position = 0
+            if self._way_back and not self.loader.persistent_workers:  # A Subset may have new indices for each pass.
+                self._way_back = way_back(self.dataset, self._given)
         return True
 
     def next_batch(self, iterator: WatchedIterator) -> Batch:
