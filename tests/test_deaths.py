@@ -31,7 +31,8 @@ def poisoned_run(folder, way, triggers=(faults.POISON,), **options):
 def unlucky_run(folder, step, way, **arguments):
     def train():
         fault = faults.DiesOnce(step, way, folder / "struck")
-        tiny.trainer(folder, tiny.t5(), tiny.seq2seq_rows(), Sentinel(**OFF), fault, **arguments).train()
+        sentinel = Sentinel(snapshot_steps=0, **OFF)  # By default the clock decides whether there is one.
+        tiny.trainer(folder, tiny.t5(), tiny.seq2seq_rows(), sentinel, fault, **arguments).train()
 
     return train
 
