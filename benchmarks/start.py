@@ -124,12 +124,11 @@ def main():
         rounds = [(timed(read_into_arrow, dataset), timed(scan, dataset)) for _ in range(6)][1:]
         baseline, ours = map(statistics.median, zip(*rounds))
         print(f"20,000 rows, {name}: {ours:.2f} s, {ours / baseline:.2f}x reading them into pyarrow", flush=True)
-    start(Rows(None, 8, lambda *_: row_of([5] * 8)), Sentinel())  # This fills the contract's cache.
+    start(Rows(None, 8, lambda *_: row_of([5] * 8)), Sentinel())  # This does the imports.
     for name, dataset in awkward():
         plain, plain_size = start(dataset)
-        (first, size), (again, _) = (start(dataset, Sentinel(scan_seconds=SCAN_SECONDS)) for _ in range(2))
-        added = f"{first - plain:+.2f} s on new data, {again - plain:+.2f} s at a second start"
-        print(f"{name}, scan_seconds={SCAN_SECONDS}: {added}, {size - plain_size:+.0f} MB", flush=True)
+        watched, size = start(dataset, Sentinel(scan_seconds=SCAN_SECONDS))
+        print(f"{name}, scan_seconds={SCAN_SECONDS}: {watched - plain:+.2f} s, {size - plain_size:+.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -34,8 +34,8 @@ class LiveModel:
         self._packed_as = self._state()
         return self.step.pack()
 
-    def was_resized(self) -> bool:
-        """Or patched, since it was packed. If so it is packed again when next needed."""
+    def has_changed(self) -> bool:
+        """Whether the model was resized or patched since it was packed. If so it is packed again when next needed."""
         changed = self._packed_as is not None and self._packed_as != self._state()
         if changed:
             self._packed_as = None
@@ -57,7 +57,7 @@ class LiveModel:
         samples = [portable(sample) for sample in samples]
         if not self.step.code() and not is_open_ended(self.model):
             samples = [{name: value for name, value in sample.items() if name in self.arguments} for sample in samples]
-        self.was_resized()  # A sharded model is packed before the callbacks have run.
+        self.has_changed()  # A sharded model is packed before the callbacks have run.
         contract = self._measure(samples)
         config = getattr(declared.core(self.model), "config", None)
         flash = "flash" in str(getattr(config, "_attn_implementation", ""))

@@ -138,7 +138,7 @@ class Admission:
 
     def _is_faulty(self, note: BatchNote, tap: Tap) -> bool:
         errors, note.doubts = self._judge(note.batch, tap)
-        if errors and self._model.was_resized():  # By a callback, since it was measured.
+        if errors and self._model.has_changed():  # By a callback, since it was measured.
             self.guard = None
             errors, note.doubts = self._judge(note.batch, tap)
         return bool(errors) and not (tap.split != "train" and self._passes_now(self._inputs(note.batch), tap.split))
