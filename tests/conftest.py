@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from contextlib import suppress
 from unittest import mock
 
@@ -30,6 +31,16 @@ def pytest_configure(config):
             server = warm_python.start_server(cache)
             config.add_cleanup(lambda: (server.kill(), server.wait()))
     warm_python.use_for_workers()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if cases[item.function] % sampled.kwargs["one_in"]:
+                item.add_marker("slow")
+            cases[item.function] += 1
 
 
 def pytest_collection_finish():

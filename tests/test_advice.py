@@ -43,6 +43,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("rule", CASES)
+@pytest.mark.sampled(one_in=3)
 def test_a_rules_fix_ends_its_finding_and_the_run_finishes(tmp_path, rule):
     def findings():
         report = preflight(scope["dataset"], model=model, tokenizer=tiny.tokenizer())
@@ -81,6 +82,7 @@ class Indexed(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("holder", [Indexed, Streamed])
+@pytest.mark.sampled(one_in=2)
 def test_after_a_bad_sample_the_advised_resume_finishes(tmp_path, holder):
     def trainer(sentinel):
         model = tiny.llama()

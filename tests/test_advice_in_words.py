@@ -301,6 +301,7 @@ def finishes_quietly(trainer):
 
 @NEW_TRL
 @pytest.mark.parametrize("case", {case.values[0]: case.values for case in FAULTS[::-1]}.values(), ids=lambda c: c[0])
+@pytest.mark.sampled(one_in=3)
 def test_conversations_that_are_mended_as_advised_are_trained_on(tmp_path, case):
     rule, _, rows, _, _, template = case
     scope = {"dataset": datasets.Dataset.from_list(rows), "tokenizer": chat.tokenizer(template)}

@@ -74,6 +74,7 @@ def preflight_only(cli, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("setting", [None, *PRIVATE])
+@pytest.mark.sampled(one_in=2)
 def test_preflight_only_keeps_to_the_privacy_settings(preflight_only, monkeypatch, setting):
     variables, options = PRIVATE.get(setting, ({}, None))
     for name, value in variables.items():

@@ -239,7 +239,12 @@ def test_a_callback_added_late_works_and_every_patch_is_undone(tmp_path):
         dataloader_persistent_workers=True,
     )
     trainer.add_callback(Sentinel(preflight=False))
-    assert stopped(trainer).diagnosis.rows == [3]
+    rows = None
+    try:  # `pytest.raises` would keep the trainer in a cycle with the traceback.
+        trainer.train()
+    except SentinelError as error:
+        rows = error.report.diagnosis.rows
+    assert rows == [3]
     assert not [
         name
         for owner in (trainer, trainer.accelerator)

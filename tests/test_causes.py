@@ -173,6 +173,7 @@ def test_a_collator_that_goes_wrong_after_some_calls_is_named(tmp_path, moment):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.sampled(one_in=2)
 def test_an_index_that_does_not_identify_its_content_is_not_given(tmp_path, moment):
     rows = tiny.class_rows()
     faults.poisoned(rows[30], tiny.VOCAB + 7)

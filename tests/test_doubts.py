@@ -151,6 +151,7 @@ def patched_as_by_unsloth():
 
 
 @pytest.mark.parametrize("made", ["before the patch", "after it"])
+@pytest.mark.sampled(one_in=2)
 def test_a_library_that_took_train_early_gets_the_guard_and_the_diagnosis(tmp_path, made):
     def run():
         def sentinels():

@@ -54,6 +54,7 @@ def test_numbered_segments_under_a_block_diagonal_mask_are_sound(pad, cache):
 @PADS
 @pytest.mark.parametrize("multiple", [None, 24])
 @pytest.mark.parametrize("positions", [True, False])
+@pytest.mark.sampled(one_in=3)
 def test_unmasked_padding_after_the_last_target_is_sound(pad, multiple, positions):
     def collator(rows):
         batch = hf.default_data_collator(rows)

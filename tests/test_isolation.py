@@ -211,6 +211,7 @@ def untidy(effects, place, size):
 
 
 @pytest.mark.parametrize("effect", EFFECTS)
+@pytest.mark.sampled(one_in=3)
 def test_a_side_effect_of_the_dataset_happens_only_in_training(tmp_path, effect):
     report = same_with_and_without(tmp_path, untidy([effect], "dataset", 1100), scan_seconds=0.5)
     assert not report["findings"]
@@ -430,6 +431,7 @@ def resizes_in_mid_run(folder, callbacks):
         resizes_in_mid_run,
     ],
 )
+@pytest.mark.sampled(one_in=2)
 def test_an_awkward_run_that_finishes_without_sentinel_is_not_stopped(tmp_path, make):
     assert same_with_and_without(tmp_path, make)["ok"]
 
@@ -461,6 +463,7 @@ def raises_on(rows, index):
 @pytest.mark.parametrize(
     "behind", ["dataset", "transform", "collator", "an error", "sqlite", "scratch file", "a map", "a log"]
 )
+@pytest.mark.sampled(one_in=2)
 def test_a_bad_row_behind_the_users_code_stops_the_run_before_step_one(tmp_path, behind):
     sound, rows = tiny.class_rows(1100), with_bad_id(tiny.class_rows(1100), 700)
     database = sqlite3.connect(tmp_path / "rows.db")
@@ -510,6 +513,7 @@ def test_a_row_that_is_never_drawn_is_kept_apart_from_one_that_is(tmp_path):
     ],
     ids=["subset", "subsets", "slice", "shuffled"],
 )
+@pytest.mark.sampled(one_in=2)
 def test_a_rows_number_is_the_users_through_an_own_loader(tmp_path, view, moment):
     class Viewing(hf.Trainer):
         def get_train_dataloader(self):

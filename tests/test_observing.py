@@ -4,6 +4,7 @@ import gc
 import json
 import multiprocessing
 import random
+import weakref
 from collections.abc import Mapping
 
 import pytest
@@ -60,6 +61,7 @@ UNNUMBERED = [bends.fetcher_reads_in_bins, bends.fetch_is_patched_to_drop_a_row,
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("bend", bends.LOADING)
+@pytest.mark.sampled(one_in=3)
 def test_a_bad_row_gets_its_true_number_or_none(tmp_path, bend, workers):
     with bent([bend], with_bad_id(tiny.class_rows(32), 21), dataloader_num_workers=workers) as made:
         report = stopped(made.trainer(tmp_path, Sentinel(preflight=False)))
@@ -250,3 +252,18 @@ def test_a_row_that_makes_its_values_on_demand_is_read_only_by_the_collator(tmp_
         trainer.train()
         outcomes.append(tiny.outcome(trainer))
     assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_deleted_trainer_frees_its_weights_at_once(tmp_path, watched):
+    extra = {"eval_dataset": Dataset.from_list(tiny.class_rows(8))}
+    gc.disable()
+    try:
+        trainer = tiny.trainer(tmp_path, tiny.bert(), tiny.class_rows(8), *[Sentinel()] * watched, extra=extra)
+        trainer.train()
+        trainer.evaluate()
+        left = [weakref.ref(trainer), weakref.ref(trainer.model.classifier.weight)]
+        del trainer
+        assert [one() for one in left] == [None, None]
+    finally:
+        gc.enable()

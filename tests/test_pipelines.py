@@ -174,6 +174,7 @@ def planted_row(trainer):
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("moment", ["preflight", "guard", "diagnosis"])
+@pytest.mark.sampled(one_in=3)
 def test_its_twin_has_its_planted_row_named(tmp_path, pipeline, moment):
     from hf_sentinel import diagnose
 

@@ -410,6 +410,7 @@ LOADINGS = {
 
 @pytest.mark.parametrize("ranks", RANKS)
 @pytest.mark.parametrize("name", LOADINGS)
+@pytest.mark.sampled(one_in=3)
 def test_the_longest_row_is_run_twice_however_rows_are_loaded(tmp_path, rehearse, name, ranks):
     report = rehearse(
         lambda: noting_batches(late.trainer(**{"train": late.rows(long=30)} | LOADINGS[name]())).train(), ranks
@@ -445,6 +446,7 @@ def test_a_run_shorter_than_the_rehearsal_still_gets_its_late_things(rehearse):
 
 @pytest.mark.parametrize("kind", [kind for kind in kinds.KINDS if kind not in (kinds.stock, kinds.loop)])
 @slow
+@pytest.mark.sampled(one_in=3)
 def test_every_kind_of_trainer_can_be_rehearsed(tmp_path, rehearse, kind):
     def script():
         tiny.ARGUMENTS |= {"save_strategy": "epoch", "num_train_epochs": 10}

@@ -125,6 +125,7 @@ def test_a_restart_resumes(supervise, case):
 
 
 @pytest.mark.parametrize("case", STOPPED)
+@pytest.mark.sampled(one_in=2)
 def test_a_restart_that_cannot_resume_stops_and_touches_nothing(supervise, tmp_path, caplog, case):
     script, reason = STOPPED[case]
     assert not supervise(script)[0]

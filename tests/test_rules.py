@@ -295,6 +295,7 @@ def test_what_corrupts_training_without_an_exception_is_an_error(model, rule, go
         (MODELS["layout"], [boxes([5, 5, 4, 5])], "wrong order", 1),
     ],
 )
+@pytest.mark.sampled(one_in=2)
 def test_the_usual_story_is_told_and_its_fix_runs_when_pasted(model, rows, story, kept):
     scope = {"dataset": datasets.Dataset.from_list(rows), "datasets": datasets}
     (finding,) = preflight(scope["dataset"], model=model()).errors

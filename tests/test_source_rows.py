@@ -62,6 +62,7 @@ def ids_trained_on(trainer):
 
 
 @pytest.mark.parametrize("preparation", PREPARATIONS)
+@pytest.mark.sampled(one_in=2)
 def test_the_preflight_names_the_users_rows(tmp_path, preparation):
     report = stopped(built(preparation, tmp_path, rows_of(preparation, [2, 15, 16]), Sentinel()))
     (error,) = report.errors
@@ -127,6 +128,7 @@ def poisoned():
 
 
 @pytest.mark.parametrize("preparation", ["dropped", "packed", "kto"])
+@pytest.mark.sampled(one_in=3)
 def test_after_one_nan_both_the_fix_and_the_next_step_finish_the_run(tmp_path, preparation):
     dataset = Dataset.from_list(rows_of(preparation, [6, 15, 16, 22], f"w{faults.POISON}"))
     report = stopped(built(preparation, tmp_path, dataset, Sentinel(), model=poisoned()))
@@ -156,6 +158,7 @@ def test_a_convicted_row_is_skipped_only_while_its_content_is_unchanged(tmp_path
 
 
 @pytest.mark.parametrize("preparation", ["shuffled", "packed", "wrapped", "kto"])
+@pytest.mark.sampled(one_in=2)
 def test_skip_rows_leaves_out_those_rows_and_no_others(tmp_path, preparation):
     def prompts(rows, *callbacks):
         """Each row is one word of its own."""

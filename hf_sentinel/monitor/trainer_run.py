@@ -139,6 +139,11 @@ class TrainerRun:
         self.attempt.taps.close()
         self._loader, self._epoch, self._window, self._waiting = None, None, [], []
 
+    def let_go(self) -> None:
+        """Call last. Our parts refer to each other, and would keep a deleted trainer until the garbage is collected."""
+        for part in (self.attempt.admission, self.attempt, self):
+            vars(part).clear()
+
     def _begin(self, tap: Tap, planned_batches: int | None = None, *, mends: bool = False) -> None:
         self.attempt.ranks.connect(have_met=self._adapter.wrapper not in (None, self._earlier_wrapper))
         self.attempt.begin(
