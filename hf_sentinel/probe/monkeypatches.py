@@ -22,7 +22,7 @@ from hf_sentinel.messages import InputError, listed
 from hf_sentinel.probe import throwaway
 from hf_sentinel.probe.capsule import FUSED, LIBRARIES, Capsule
 from hf_sentinel.probe.destination import Destination
-from hf_sentinel.probe.kernels import is_kernel_code
+from hf_sentinel.probe.kernels import is_kernel_code, is_kernel_module
 
 _KNOWN = (LIBRARIES | {"deepspeed", "huggingface_hub", "numpy"} | sys.stdlib_module_names) - {"unittest"}
 _SEARCHED = ("torch.nn.", "transformers.", "peft.", "trl.", "sentence_transformers.")
@@ -47,7 +47,10 @@ class Patch(NamedTuple):
 
     @property
     def is_kernel(self) -> bool:
-        """A fused kernel computes what the stock code does."""
+        """A fused kernel computes what the stock code does. A patch inside a kernel library is part of its kernel."""
+        home = sys.modules.get(self.owner.__module__) if isinstance(self.owner, type) else self.owner
+        if home and is_kernel_module(home.__name__, str(getattr(home, "__file__", None))):
+            return True
         return all(map(_is_kernel, self.value.values() if isinstance(self.value, dict) else [self.value]))
 
     def __str__(self) -> str:
