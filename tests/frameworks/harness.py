@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from hf_sentinel import Report
+from hf_sentinel import diagnose
 from tests.support import chat, tiny
 
 HERE = Path(__file__).parent
@@ -46,7 +46,7 @@ class Run:
 
     @property
     def report(self):
-        return Report.from_json((self.output / "_sentinel/report.json").read_text())
+        return diagnose(self.output)
 
     @property
     def warnings(self):
