@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-_ABSENT = object()
+_ABSENT, _OURS = object(), globals()
 _REDUCE, _OF_A_METHOD = "__reduce_ex__", ("__func__", "__self__")
 
 
@@ -99,12 +99,13 @@ def unpatched(value: Any) -> Any:
 
 
 def _is_ours(value: object) -> bool:
-    return type(value) is FunctionType and value.__globals__ is globals()
+    return type(value) is FunctionType and value.__globals__ is _OURS
 
 
-def is_written_in(module: str, method: object) -> bool:
+def is_written_in(module: str, method: Any) -> bool:
     """Whether the method, under any wrappers of ours, is that module's own code and no patch or override of it."""
-    return getattr(unpatched(method), "__globals__", {}).get("__name__") == module
+    home = getattr(method, "__globals__", {})
+    return is_written_in(module, method.sentinel_original) if home is _OURS else home.get("__name__") == module
 
 
 def own_attributes(owner: object) -> dict[str, object]:

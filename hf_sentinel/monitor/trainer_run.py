@@ -211,6 +211,8 @@ class TrainerRun:
 
     def _training_step(self, original: Callable[..., torch.Tensor], /, *args: object, **kwargs: object) -> torch.Tensor:
         def run(batch: Batch) -> torch.Tensor:
+            if batch is inputs:
+                return original(*args, **kwargs)
             step_args, step_kwargs = with_argument(args, kwargs, 1, "inputs", batch)
             return original(*step_args, **step_kwargs)
 

@@ -3,7 +3,6 @@
 import operator
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from hf_sentinel.scan.loading import FETCHERS, Row
 
 Fetcher = Any
 """One of torch's, which have no public type."""
+_SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
 class Noting(NamedTuple):
@@ -68,11 +68,13 @@ def noted_fetch(
 
 def _as_indices(keys: object) -> list[int] | None:
     """None for keys of the sampler's own making, and for an iterator, which can be read only once."""
-    if isinstance(keys, list | tuple | range | np.ndarray | torch.Tensor):
-        with suppress(TypeError):
-            indices = list(map(operator.index, keys))
-            return indices if min(indices, default=0) >= 0 else None
-    return None
+    if not isinstance(keys, _SEQUENCES):
+        return None
+    try:
+        indices = list(map(operator.index, keys))
+    except TypeError:
+        return None
+    return indices if indices and min(indices) >= 0 else None
 
 
 def _read_each(dataset: Any, keys: list[int], note: BatchNote) -> list[Row]:

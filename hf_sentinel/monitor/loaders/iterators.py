@@ -28,6 +28,8 @@ class _Listening(threading.local):
 
 
 listening = _Listening()
+_NO_NOTE = BatchNote()
+"""It stands between two reads, so that no batch is kept alive here. Nothing writes to it."""
 _watched: "weakref.WeakKeyDictionary[object, WatchedIterator]" = weakref.WeakKeyDictionary()
 
 
@@ -69,7 +71,7 @@ class WatchedIterator:
 
     def read(self, noting: Noting, announce: Callable[[BatchNote], None]) -> Batch:
         """Have the iterator make its next batch. Whether this returns or raises, `take_note` then has the note."""
-        iterator = self._iterator()
+        iterator, self._note = self._iterator(), BatchNote()
         fetcher: Fetcher = getattr(iterator, "_dataset_fetcher", None)
         next_data = type(iterator)._next_data
         if not can_be_watched(fetcher):
@@ -82,13 +84,14 @@ class WatchedIterator:
 
     def take_note(self) -> BatchNote:
         """The note is empty under a `_next_data` that is not torch's, which may return another batch than it read."""
-        note, self._note = self._note, BatchNote()
+        note, self._note = self._note, _NO_NOTE
         return note if is_written_in(dataloader.__name__, type(self._iterator())._next_data) else BatchNote()
 
     def _next_data(self) -> Batch:
-        listener, iterator = listening.listener, self._iterator()
-        self._note = BatchNote()
-        return listener.next_batch(self) if listener and listener.claims(self) else type(iterator)._next_data(iterator)
+        if (listener := listening.listener) and listener.claims(self):
+            return listener.next_batch(self)
+        iterator = self._iterator()
+        return type(iterator)._next_data(iterator)
 
     def _get_data(self) -> tuple[object, object]:
         iterator = self._iterator()

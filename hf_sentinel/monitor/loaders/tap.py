@@ -159,8 +159,12 @@ class Tap:
         self._hooks.on_fetch(note.ids)
 
     def _ids(self, indices: list[int] | None) -> list[int] | None:
+        if not (indices and self.sees_rows):
+            return None
+        if not self._way_back:
+            return indices
         with suppress(TypeError, ValueError, LookupError):
-            return renumbered(indices, self._way_back or []) if indices and self.sees_rows else None
+            return renumbered(indices, self._way_back)
         return None
 
     def _numbered(self, note: BatchNote) -> BatchNote:
