@@ -5,7 +5,7 @@ MICROMAMBA ?= $(shell command -v micromamba)
 RULES := docs/reference/rules.md
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow lint test-oldest test-latest test-stacks benchmarks docs
+.PHONY: demo test test-slow lint test-oldest test-latest test-stacks test-cluster benchmarks docs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/whisper_demo.py
@@ -32,6 +32,9 @@ test-latest:
 
 test-stacks: .venv-stacks/installed
 	.venv-stacks/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m stacks $(ARGS)
+
+test-cluster: $(VENV)/installed
+	$(BIN)/python -m pytest tests/cluster/check_*.py $(ARGS)
 
 benchmarks: $(VENV)/installed
 	for name in scan chat start step contract bisection real_size in_place lines; do $(BIN)/python -m benchmarks.$$name || exit 1; done
