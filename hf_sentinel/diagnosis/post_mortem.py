@@ -16,6 +16,7 @@ from hf_sentinel.diagnosis.blamed_rows import BlamedRows
 from hf_sentinel.diagnosis.crash import Crash
 from hf_sentinel.diagnosis.explainer import Explainer
 from hf_sentinel.diagnosis.first_crash import first_crashes
+from hf_sentinel.diagnosis.liveness import still_running
 from hf_sentinel.diagnosis.other_rows import stored_datasets
 from hf_sentinel.diagnosis.verdicts import InPlace
 from hf_sentinel.frameworks import as_launched
@@ -40,7 +41,7 @@ def examine(attempt: Path, *, trust: bool = False, seconds: float = MANUAL_SECON
     if stored and stored.diagnosis and stored.diagnosis.reproducer:
         stored.diagnosis = replace(stored.diagnosis, reproducer=str(places.found(Path(stored.diagnosis.reproducer))))
     records = records_of(attempt)
-    if alive := [record for record in records if record.alive]:
+    if alive := still_running(records):
         status = alive[0].status
         return Report(
             status="running",

@@ -135,7 +135,12 @@ class Record:
             return False
         if self.is_local:
             return process.running(self.meta.pid, self.meta.started)
-        return time.time() - self.last_sign_of_life < _SILENCE_ELSEWHERE and not self.text(formats.FAULT)
+        return not self.left_a_trace and time.time() - self.last_sign_of_life < _SILENCE_ELSEWHERE
+
+    @property
+    def left_a_trace(self) -> bool:
+        """Tell whether the files show that the process has ended, which can be seen from any machine."""
+        return bool(self.ending or self.exit or self.text(formats.FAULT) or self.text(formats.TERMINATED))
 
     @cached_property
     def _ring(self) -> list[RecordedBatch | RecordedWindow]:
