@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from hf_sentinel.messages import InputError, log, one_line
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.distributed import ProcessGroupGloo, Store
 
 T = TypeVar("T")
@@ -146,16 +147,16 @@ class Ranks:
         """Make this rank act alone from now on, because it must stop while the others cannot be reached."""
         self._group = None
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, *, to_all: bool = True) -> list[T]:
+        """Return the value of each rank. Without `to_all` only the first rank gets them, and the others get none."""
         if self._group is None:
             return [value]
-        import torch
-
         content = pickle.dumps(value)
         sizes = list(map(int, self._summed([len(content) * (rank == self.rank) for rank in range(self.size)])))
-        own = torch.frombuffer(bytearray(content.ljust(max(sizes))), dtype=torch.uint8)
-        parts = [torch.empty_like(own) for _ in sizes]
-        self._group.allgather([parts], [own], self._options("Allgather")).wait()
+        own = _tensor_of(content, max(sizes))
+        parts = [own.new_empty(len(own)) for _ in sizes] if to_all or self.leads else []
+        collective = "Allgather" if to_all else "Gather"
+        getattr(self._group, collective.lower())([parts] if parts else [], [own], self._options(collective)).wait()
         return [pickle.loads(part.numpy()) for part in parts]
 
     def _summed(self, numbers: Sequence[float]) -> list[float]:
@@ -171,23 +172,25 @@ class Ranks:
         options.timeout = timedelta(seconds=self.timeout)
         return options
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` everywhere. A failure on one rank is raised on all, so none is left waiting."""
+    def own(self, work: Callable[[], T]) -> T:
+        """Run `work` everywhere, and return this rank's result. A failure on one rank is raised on all."""
         if self._group is None:
-            return [work()]
-        outcome: T | Exception
+            return work()
+        failure: Exception | None = None
         with self.busy():
             try:
-                outcome = work()
+                result = work()
             except InputError as error:
-                outcome = error
+                failure = error
             except Exception as error:
-                outcome = RuntimeError(f"rank {self.rank}: {one_line(error)}")
-        outcomes = self.gather(outcome)
-        for outcome in outcomes:
-            if isinstance(outcome, Exception):
-                raise outcome
-        return cast(list[T], outcomes)
+                failure = RuntimeError(f"rank {self.rank}: {one_line(error)}")
+        if self.any(failure is not None):
+            raise next(one for one in self.gather(failure) if one is not None)
+        return result
+
+    def each(self, work: Callable[[], T], *, to_all: bool = True) -> list[T]:
+        """Run `work` everywhere, and `gather` the results."""
+        return self.gather(self.own(work), to_all=to_all)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -209,4 +212,16 @@ class Ranks:
 
     def first(self, work: Callable[[], T]) -> T:
         """Run `work` on the leading rank and hand its result to all."""
-        return cast(T, self.each(lambda: work() if self.leads else None)[0])
+        result = cast(T, self.own(lambda: work() if self.leads else None))
+        if self._group is None:
+            return result
+        content = pickle.dumps(result) if self.leads else b""
+        sent = _tensor_of(content, int(self._summed([len(content)])[0]))
+        self._group.broadcast([sent], self._options("Broadcast")).wait()
+        return result if self.leads else pickle.loads(sent.numpy())
+
+
+def _tensor_of(content: bytes, size: int) -> "Tensor":
+    import torch
+
+    return torch.frombuffer(bytearray(content).ljust(size), dtype=torch.uint8)

@@ -2,7 +2,8 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -59,7 +60,8 @@ class Tally:
         if column := chunk.columns.get(found.column):
             self.depth = column.depth
             if positions is not None:
-                self._note_values(column.values.take(column.offsets[rows] + positions, mode="clip"))
+                values = column.values.take(column.offsets[rows] + positions, mode="clip")
+                self._note_values(values[values == values].tolist())
         for at in np.argsort(labelled)[:EXAMPLES]:
             place, row = (piece, int(labelled[at])), int(rows[at])
             if len(self.examples) < EXAMPLES or place < self.examples[-1][0]:
@@ -72,9 +74,8 @@ class Tally:
                 )
                 self._keep_examples([(place, partial(describe, example, row, found.column))])
 
-    def _note_values(self, values: np.ndarray) -> None:
-        distinct = sorted(set(values[values == values].tolist()))
-        ordered = sorted(self.values.union(distinct[:_KEPT_VALUES], distinct[-1:]))
+    def _note_values(self, values: Iterable[float]) -> None:
+        ordered = sorted(self.values.union(values))
         self.values = {*ordered[:_KEPT_VALUES], *ordered[-1:]}
 
     def _keep_examples(self, more: list[tuple[tuple[int, int], Any]]) -> None:
@@ -87,7 +88,7 @@ class Tally:
     def merge(self, other: "Tally") -> None:
         self.parts += other.parts
         self.first = min(self.first, other.first)
-        self.values |= other.values
+        self._note_values(other.values)
         self.depth, self.format = other.depth, other.format
         self._keep_examples(other.examples)
 
@@ -115,8 +116,8 @@ class Shape:
         self.counts = np.zeros(1, np.int64)
         self.sums = np.zeros(4, np.int64)  # padded, masked, ignored, labelled
         self.classes: frozenset[int] = frozenset()
-        self.extremes: list[tuple[int, int]] = []
-        """The (length, row) of a shortest and a longest row."""
+        self.extremes: list[tuple[int, int, int]] = []
+        """The length, the piece, and the place in that piece of a shortest and a longest row."""
         if chunk and contract:
             self._measure(chunk, contract)
 
@@ -127,7 +128,7 @@ class Shape:
         )
         if self.column and len(lengths := chunk[self.column].lengths):
             self.counts = np.bincount(np.minimum(lengths, _LONGEST_COUNTED))
-            self.extremes = [(int(lengths[row]), int(row)) for row in (lengths.argmin(), lengths.argmax())]
+            self.extremes = [(int(lengths[row]), 0, int(row)) for row in (lengths.argmin(), lengths.argmax())]
         if "attention_mask" in lists and "input_ids" in lists:
             mask = chunk["attention_mask"]
             self.sums[:2] = mask.occurrences(0), mask.values.size
@@ -143,11 +144,6 @@ class Shape:
             ):
                 self.classes = frozenset((int(classes.min()), int(classes.max())))
 
-    @property
-    def extreme_rows(self) -> list[int]:
-        """Return a shortest and a longest row, if their lengths differ."""
-        return [row for _, row in self.extremes] if len({length for length, _ in self.extremes}) > 1 else []
-
     def merge(self, other: "Shape") -> None:
         self.column = self.column or other.column
         short, long = sorted((self.counts, other.counts), key=len)
@@ -160,7 +156,7 @@ class Shape:
 
     def summary(self, name: str, rows: int, checked: int, stored: str | None, limit: int | None) -> SplitSummary:
         counted = len(self.counts) - 1
-        longest = max([counted, *(length for length, _ in self.extremes)])
+        longest = max([counted, *(length for length, *_ in self.extremes)])
         padded, masked, ignored, labelled = self.sums.tolist()
         span = max(longest, limit if limit and limit <= 4 * longest else 0, 1)
         width = -(-span // _BINS)
@@ -186,8 +182,8 @@ class Totals:
         self.classes: Counter[float] = Counter()
         self.heavy_rows: dict[str, int] = {}
         """For heavy columns that time ran out on, how many rows were checked."""
-        self.late_columns: dict[str, str] = {}
-        """Unchecked columns that the first rows lack, and where each appears."""
+        self.late_columns: dict[str, tuple[int, str]] = {}
+        """Unchecked columns that the first rows lack, each with the first piece and the row in which it appears."""
         self.obstacle: str | None = None
         """Why the user's code could not be run to the end."""
 
@@ -226,25 +222,46 @@ class Totals:
         self.classes.update(other.classes)
         self.obstacle = self.obstacle or other.obstacle
         self.shape.merge(other.shape)
-        self.late_columns = other.late_columns | self.late_columns
+        for name, place in other.late_columns.items():
+            self.late_columns[name] = min(place, self.late_columns.get(name, place))
 
-    def describe(self) -> "Totals":
-        """Read the examples' rows, before these totals go to a process that cannot."""
-        for tally in self.tallies.values():
+    def without_hashes(self) -> "Totals":
+        bare = copy(self)
+        bare.hashes = {}
+        return bare
+
+    def describe(self, wanted: Collection[Key] | None = None) -> "Totals":
+        """Read the examples' rows, before these totals go to a process that cannot. Those not `wanted` are dropped."""
+        for key, tally in self.tallies.items():
+            tally.examples = tally.examples if wanted is None or key in wanted else []
             tally.describe()
         return self
+
+    def counts(self) -> Counter[Key]:
+        return Counter({key: tally.count for key, tally in self.tallies.items()})
 
     def starts(self) -> dict[int, int]:
         order = sorted(self.sizes)
         return dict(zip(order, np.cumsum([0, *(self.sizes[index] for index in order)]).tolist()))
 
+    def extreme_rows(self) -> list[int]:
+        """Return a shortest and a longest row, if their lengths differ."""
+        starts, extremes = self.starts(), self.shape.extremes
+        differ = len({length for length, *_ in extremes}) > 1
+        return [starts.get(piece, 0) + row for _, piece, row in extremes] if differ else []
+
     def worth_reporting(self) -> dict[Key, Tally]:
-        counts: dict[tuple[str, str], dict[str, int]] = defaultdict(lambda: defaultdict(int))
-        for key, tally in self.tallies.items():
-            counts[key.rule, key.column][key.variant] += tally.count
-        kept = {
-            group: set(row_rule_named(group[0]).worth_reporting(dict(found), self.rows))
-            for group, found in counts.items()
+        kept = keys_worth_reporting(self.counts(), self.rows)
+        return {
+            key: tally for key, tally in sorted(self.tallies.items(), key=lambda item: item[1].first) if key in kept
         }
-        ordered = sorted(self.tallies.items(), key=lambda item: item[1].first)
-        return {key: tally for key, tally in ordered if key.variant in kept[key.rule, key.column]}
+
+
+def keys_worth_reporting(counts: Counter[Key], rows: int) -> set[Key]:
+    variants: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for key, count in counts.items():
+        variants[key.rule, key.column][key.variant] += count
+    kept = {
+        group: set(row_rule_named(group[0]).worth_reporting(dict(found), rows)) for group, found in variants.items()
+    }
+    return {key for key in counts if key.variant in kept[key.rule, key.column]}

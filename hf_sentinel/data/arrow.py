@@ -136,6 +136,10 @@ class TableSplit(Split):
             table.validate()
             return cls(table, file=path)
 
+    def number_rows(self) -> None:
+        """Make each piece tell the numbers of its rows, for a scan that may leave out some of the pieces."""
+        self._indices = np.arange(len(self.table)) if self._indices is None else self._indices
+
     def pieces(self, wanted: Wanted) -> Iterator[Callable[[], SplitPiece]]:
         table = self.table.select(wanted())
         step = max(1, min(PIECE_BYTES * len(table) // max(table.get_total_buffer_size(), 1), 1 << 16))

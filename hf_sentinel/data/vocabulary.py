@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -72,6 +72,10 @@ class Vocabulary:
 
     def __init__(self, load: Callable[[], str], chat: ChatMarkup | None = None) -> None:
         self._load, self.chat = load, chat or ChatMarkup()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Send the tokenizer itself, since another machine may not have its file."""
+        return Vocabulary, (partial(str, self._load()), self.chat)
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "Vocabulary":

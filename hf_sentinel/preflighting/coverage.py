@@ -31,7 +31,7 @@ def note_scan(plan: ScanPlan, name: str, totals: Totals, report: Report) -> None
     if look and look.outline.stream and not look.outline.stream.is_all:
         report.splits[-1].goes_on = True
         report.gaps.append(f'only the first {counted(totals.rows, "row")} of the stream "{name}" could be read ahead')
-    for late, where in totals.late_columns.items():
+    for late, (_, where) in sorted(totals.late_columns.items()):
         report.gaps.append(f'"{late}" was not checked, as the first rows of "{name}" lack it and {where} has it')
     for heavy, checked in totals.heavy_rows.items():
         if checked < rows:

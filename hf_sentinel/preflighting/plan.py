@@ -200,7 +200,7 @@ class ScanPlan:
             columns=profile,
             trust_remote_code=self.options.trust_remote_code,
         )
-        return named_contract(request, samples)
+        return self.ranks.first(partial(named_contract, request, samples))
 
     def _tokenize(self, texts: "Mapping[str, RawText]") -> None:
         if not self.vocabulary:

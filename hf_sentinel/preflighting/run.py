@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -64,7 +65,7 @@ def _scan_rows(plan: ScanPlan, name: str, report: Report) -> tuple[Totals, float
         return scan_split(plan, name, deadline), deadline
     totals, media = scan_split(plan, name, math.inf if plan.splits[name].runs_user_code else deadline), plan.media[name]
     if media.kinds:
-        decoded = media.decode(name, plan.guard, totals)
+        decoded = media.decode(name, plan.guard, totals, plan.ranks)
         totals.sizes = totals.sizes or {0: decoded}
         report.gaps += sorted(media.gaps - set(report.gaps))
     return totals, time.monotonic() + options.scan_seconds
@@ -73,10 +74,11 @@ def _scan_rows(plan: ScanPlan, name: str, report: Report) -> tuple[Totals, float
 def _check_chats(plan: ScanPlan, name: str, deadline: float, report: Report) -> list[Observation]:
     if not plan.in_run:
         return []
-    chats = partial(observe_chats, plan.feeds[name], plan.options, deadline, plan.ranks.size)
-    seen, notes = _on_first_rank(plan, chats, "the chat rules could not be run") or ([], [])
-    report.notes += notes
-    return seen
+    with survived("the chat rules could not be run") if plan.ranks.leads else suppress(Exception):
+        seen, notes = observe_chats(plan.feeds[name], plan.options, deadline, plan.ranks)
+        report.notes += notes
+        return seen
+    return []
 
 
 def _examine_batches(
@@ -102,9 +104,10 @@ def _add_findings(plan: ScanPlan, seen: list[Observation], skip_rows: Collection
     def read(split: str, rows: Collection[int]) -> dict[int, RowFields]:
         return plan.feeds[split].read(rows)
 
-    row_maps = {name: plan.feeds[name].row_map if name in plan.feeds else RowMap(files=()) for name in plan.splits}
-    vocabulary = plan.guard.describer.vocabulary
-    lead_back = partial(report_of, seen, row_maps, read, plan.contract, vocabulary, skip_rows=skip_rows)
+    def lead_back() -> Report:
+        row_maps = {name: plan.feeds[name].row_map if name in plan.feeds else RowMap(files=()) for name in plan.splits}
+        return report_of(seen, row_maps, read, plan.contract, plan.guard.describer.vocabulary, skip_rows=skip_rows)
+
     led_back = plan.ranks.first(lead_back)  # A search of the files can run out of time, and the ranks must agree.
     report.findings, report.notes = led_back.findings, list(dict.fromkeys(report.notes + led_back.notes))
 

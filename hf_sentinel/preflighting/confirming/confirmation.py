@@ -63,7 +63,7 @@ class Confirmation:
             return [Confirmed(rows, doubt)] if (doubt := rule.warning_if_hidden()) else []
         if kept.doubt or not key.certain:
             return [kept]
-        draws = self._ranks.each(partial(self._draws, kept.rows))
+        draws = self._ranks.each(partial(self._draws, kept.rows), to_all=False)
         judged = self._ranks.first(partial(self._judged, key, kept, draws))
         return [one for one in judged if not (one.doubt and rule.fails_together)]  # To differ is no fault by itself.
 

@@ -45,7 +45,7 @@ def confirmed_observations(
             seen.append(one)
 
     def with_sampled() -> list[Observation]:
-        sampling = Sampling(feed, look, plan.roles(name), plan.guard, totals.shape.extreme_rows)
+        sampling = Sampling(feed, look, plan.roles(name), plan.guard, totals.extreme_rows())
         known = sampling.of_the_setup() + seen
         steady = [_if_steady(one, feed, plan) for one in known + sampling.beyond(known)]
         return [passed for one in steady if (passed := _past_the_loader(one, feed, plan))]

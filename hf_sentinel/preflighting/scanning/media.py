@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from hf_sentinel.data.ragged import Ragged
 from hf_sentinel.guard.judging import Guard
 from hf_sentinel.preflighting.scanning.parallel import in_threads
 from hf_sentinel.preflighting.scanning.progress import ProgressBar
+from hf_sentinel.ranks import Ranks
 from hf_sentinel.rules.chunk import Chunk
 
 _TELLING = ("image", "img", "photo", "picture", "audio", "wav", "path", "file")
@@ -53,18 +55,26 @@ class Media:
         shapes = dict(_FEATURES[kind] for kind in self.kinds.values())
         return {name: Ragged.from_array(np.zeros((rows, *shape), np.float32)) for name, shape in shapes.items()}
 
-    def decode(self, name: str, guard: Guard, totals: Totals) -> int:
-        """Add the rows that fail to `totals`, and return the number of rows read. Decoders release the GIL."""
-        done = 0
-        results = in_threads(self._jobs())
-        with closing(results), closing(ProgressBar(f"the files of {name}", self.split.length, True)) as progress:
+    def decode(self, name: str, guard: Guard, totals: Totals, ranks: Ranks) -> int:
+        """Add the rows that fail to `totals`, and return the number of rows read. Every rank must call this."""
+        shares = ranks.each(partial(self._decode_share, name, guard, *ranks.share))
+        for found, _, gaps in shares:
+            totals.merge(found)
+            self.gaps |= gaps
+        return sum(done for _, done, _ in shares)
+
+    def _decode_share(self, name: str, guard: Guard, share: int, shares: int) -> tuple[Totals, int, set[str]]:
+        """Decode one rank's files in threads, since decoders release the GIL."""
+        totals, done = Totals(), 0
+        results = in_threads(islice(self._jobs(), share, None, shares), shares)
+        with closing(results), closing(ProgressBar(f"the files of {name}", self.split.length, share == 0)) as progress:
             for numbers, reasons in results:
-                progress.advance(len(numbers))
+                progress.advance(len(numbers) * shares)
                 done += len(numbers)
                 chunk = Chunk({}, malformed=reasons)
                 hits = guard.checker.check(chunk) if reasons else []
                 totals.add(0, numbers, hits, chunk, guard.checker.contract, lambda example, *_: example)
-        return done
+        return totals.describe(), done, self.gaps
 
     def _jobs(self) -> Iterator[Callable[[], tuple[np.ndarray, dict[int, str]]]]:
         for piece, numbers in self.split.numbered(list(self.kinds)):

@@ -22,9 +22,15 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
+def _own_cores(ranks: int) -> int:
+    """Return this rank's part of the cores. The ranks are all taken to be on this machine, unless a launcher says."""
+    here = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return -(-_cores() // (min(int(here) or ranks, ranks) if here.isdecimal() else ranks))
+
+
+def in_threads(jobs: Iterable[Callable[[], T]], ranks: int = 1) -> Generator[T, None, None]:
     """Run the jobs in threads and yield their results in order, with only a few in memory at a time."""
-    threads = min(_cores(), _MOST_THREADS)
+    threads = min(_own_cores(ranks), _MOST_THREADS)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[T]] = deque()
     try:
@@ -38,8 +44,8 @@ def in_threads(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
         pool.shutdown(cancel_futures=True)
 
 
-def fork_count() -> int:
-    return min(_cores(), _MOST_FORKS)
+def fork_count(ranks: int = 1) -> int:
+    return min(_own_cores(ranks), _MOST_FORKS)
 
 
 def safe_forks() -> int:

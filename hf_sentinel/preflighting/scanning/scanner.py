@@ -14,7 +14,7 @@ from typing import NamedTuple
 from hf_sentinel.checking.checker import Checker, Found
 from hf_sentinel.checking.examples import Describer
 from hf_sentinel.checking.roles import Roles, stored_chunk
-from hf_sentinel.checking.tally import Shape, Totals
+from hf_sentinel.checking.tally import NUMBERED, Shape, Totals, keys_worth_reporting
 from hf_sentinel.data.base import RowFields, Split, SplitPiece
 from hf_sentinel.data.census import Hashes
 from hf_sentinel.preflighting.scanning.counting import Counting
@@ -53,14 +53,24 @@ class Scanner:
     """The deadline limits only the time for heavy float columns and for the user's own code."""
 
     def run(self, ranks: Ranks, may_fork: bool) -> Totals:
-        share, shares = ranks.share
+        """Return the totals of all ranks. Only the first gets the hashes, since it alone compares rows."""
+        own = ranks.own(partial(self._of_rank, *ranks.share, may_fork))
+        if ranks.share == (0, 1):
+            return own
+        # Describing an example may load the tokenizer, which hits that are never reported are not worth.
+        counts, rows = zip(*ranks.gather((own.counts(), own.rows)))
+        wanted = keys_worth_reporting(sum(counts, Counter()), sum(rows))
+        shares = ranks.each(partial(own.describe, wanted), to_all=False)
+        totals = ranks.first(lambda: Totals.merged(shares).without_hashes())
+        totals.hashes = shares[0].hashes if shares else {}
+        return totals
+
+    def _of_rank(self, share: int, shares: int, may_fork: bool) -> Totals:
         if self.split.runs_user_code:
-            return Totals.merged(ranks.each(partial(self._in_throwaways, share, shares)))
+            return self._in_throwaways(share, shares)
         if shares > 1:
             shares = shares if self._can_be_shared() else 1
-            return Totals.merged(
-                ranks.each(lambda: self._share(share, shares).describe() if share < shares else Totals())
-            )
+            return self._share(share, shares) if share < shares else Totals()
         forks = safe_forks() if may_fork and self.split.mapped else 1
         if forks > 1 and sum(map(os.path.getsize, self.split.files)) >= BYTES_WORTH_A_FORK and self._can_be_shared():
             return Totals.merged(in_forks(partial(self._share, shares=forks, forked=True), forks, self))
@@ -85,8 +95,9 @@ class Scanner:
                 if time.monotonic() > self.deadline:
                     return
 
-        forks, totals = max(fork_count() // shares, 1), Totals()
-        works = [partial(pieces, share * forks + fork, shares * forks) for fork in range(forks)]
+        forks, totals = fork_count(shares), Totals()
+        # A rank's pieces do not depend on its number of forks, since machines may differ in cores.
+        works = [partial(pieces, share + shares * fork, shares * forks) for fork in range(forks)]
         seconds, endless = max(self.deadline - time.monotonic(), 0) + _LAST_PIECE_SECONDS, math.isinf(self.deadline)
         with closing(ProgressBar(self.name, self.split.length, share == 0)) as progress:
             try:
@@ -103,7 +114,7 @@ class Scanner:
         split, totals, wanted = self.split, Totals(), list(self.roles.values())
         pieces = islice(enumerate(split.pieces(lambda: tuple(wanted))), share, None, shares)
         jobs = (partial(self._check, index, load) for index, load in pieces)
-        results = (job() for job in jobs) if forked else in_threads(jobs)
+        results = (job() for job in jobs) if forked else in_threads(jobs, shares)
         with closing(results), closing(ProgressBar(self.name, split.length, share == 0)) as progress:
             for checked in results:
                 self._add(totals, checked, forked)
@@ -116,18 +127,18 @@ class Scanner:
         return totals
 
     def _add(self, totals: Totals, checked: _Checked, forked: bool) -> None:
-        (index, piece, chunk, hits, shape, hashes, classes), done = checked, totals.rows
+        index, piece, chunk, hits, shape, hashes, classes = checked
         totals.sizes[index] = piece.size
         totals.classes.update(classes)
         if hashes:
             totals.hashes[index] = hashes if piece.numbers is None else hashes._replace(numbers=piece.numbers)
         for late, row in piece.late_columns.items():
             if late not in totals.late_columns:
-                totals.late_columns[late] = piece.source(row) or f"row {_number(piece, row, done)}"
+                totals.late_columns[late] = index, piece.source(row) or f"row {_place(piece, index, row)[1]}"
         # A fork's examples are read by its parent, so they hold the piece's place instead of the piece.
         describe = partial(self._describe_in, index) if forked else partial(self._describe, piece.record, piece.source)
         totals.add(index, piece.numbers, hits, chunk, self.checker.contract, describe)
-        shape.extremes = [(length, _number(piece, row, done)) for length, row in shape.extremes]
+        shape.extremes = [(length, *_place(piece, index, row)) for length, _, row in shape.extremes]
         totals.shape.merge(shape)
 
     def _check(self, index: int, load: Callable[[], SplitPiece]) -> _Checked:
@@ -153,8 +164,8 @@ class Scanner:
         return self._describe(piece.record, piece.source, example, row, column)
 
 
-def _number(piece: SplitPiece, row: int, rows_before: int) -> int:
-    return rows_before + row if piece.numbers is None else int(piece.numbers[row])
+def _place(piece: SplitPiece, index: int, row: int) -> tuple[int, int]:
+    return (index, row) if piece.numbers is None else (NUMBERED, int(piece.numbers[row]))
 
 
 def _heavy_columns(piece: SplitPiece) -> list[str]:
