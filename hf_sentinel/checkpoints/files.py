@@ -80,6 +80,14 @@ def flaws_of(checkpoint: Path) -> Flaws:
     return Flaws(unloadable, absent_parts(checkpoint))
 
 
+def is_being_written(checkpoint: Path) -> bool:
+    """Tell whether a just-in-time save has begun here, perhaps over a whole checkpoint, and has not come to its end."""
+    with suppress(OSError):
+        began = (checkpoint / "checkpoint-is-incomplete.txt").stat().st_mtime
+        return not (checkpoint / _STATE).exists() or began >= (checkpoint / _STATE).stat().st_mtime
+    return False
+
+
 def absent_parts(checkpoint: Path) -> list[str]:
     return [part for part, names in _PARTS.items() if not any(any(checkpoint.glob(name)) for name in names)]
 

@@ -22,4 +22,4 @@ def command(output_dir: str, rerun: bool, trust: bool, excerpts: bool | None, fo
     with settings.excerpts_set_to(excerpts):
         report = diagnose(output_dir, rerun=rerun, trust=trust)
     emit(report, form)
-    raise click.exceptions.Exit(int(report.status in ("failed", "stopped")))
+    raise click.exceptions.Exit(int(report.status in ("failed", "stopped") or report.diagnosis is not None))

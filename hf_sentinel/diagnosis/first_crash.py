@@ -71,7 +71,7 @@ def _ending_of(record: Record) -> Failure | None:
     if header := re.search(r"(?:Fatal Python error|Windows fatal exception): (.*)", fault):
         name = next((name for text, name in _SIGNALS.items() if text in header[1]), "a fatal error")
         return Failure(kind="signal", type=name, message=header[1], stack=stack_in(fault))
-    if terminated := record.text(formats.TERMINATED):
+    if record.told_to_end and (terminated := record.text(formats.TERMINATED)):
         return Failure(kind="killed", type="SIGTERM", message="the process was told to end", stack=stack_in(terminated))
     before, now = record.meta.oom_kills, process.oom_kills() if record.meta.host == socket.gethostname() else None
     if seen.oom_killed if seen else before is not None and now is not None and now > before:

@@ -16,6 +16,7 @@ from hf_sentinel.diagnosis.blamed_rows import BlamedRows
 from hf_sentinel.diagnosis.crash import Crash
 from hf_sentinel.diagnosis.explainer import Explainer
 from hf_sentinel.diagnosis.first_crash import first_crashes
+from hf_sentinel.diagnosis.interruptions import report_on_interruption
 from hf_sentinel.diagnosis.liveness import still_running
 from hf_sentinel.diagnosis.other_rows import stored_datasets
 from hf_sentinel.diagnosis.verdicts import InPlace
@@ -27,6 +28,7 @@ from hf_sentinel.recording.folder import RunFolder, records_of, stored_report
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.sources import row_maps_of
 from hf_sentinel.report import Example, Report
+from hf_sentinel.report.data import INTERRUPTIONS
 from hf_sentinel.rows.row_map import RowMap
 
 AUTOMATIC_SECONDS = 55
@@ -47,14 +49,19 @@ def examine(attempt: Path, *, trust: bool = False, seconds: float = MANUAL_SECON
             status="running",
             notes=[f"process {alive[0].meta.pid} on {alive[0].meta.host} is at step {status.step} ({status.phase})"],
         )
-    if stored and stored.diagnosis and stored.diagnosis.verdict != "inconclusive":
+    if stored and stored.diagnosis and stored.diagnosis.verdict not in ("inconclusive", *INTERRUPTIONS):
         return stored
+    if report := report_on_interruption(records, stored):
+        return _saved(report, attempt)
     if not first_crashes(records):
         report = stored or Report()
         report.status = records[0].ending.state if records[0].ending else None
         return report
     with as_launched(records[0].meta.launch):
-        report = judge(records, seconds=seconds, trust=trust, thorough=True)
+        return _saved(judge(records, seconds=seconds, trust=trust, thorough=True), attempt)
+
+
+def _saved(report: Report, attempt: Path) -> Report:
     folder = RunFolder(attempt.parent)
     with suppress(OSError):  # The folder may be someone else's.
         folder.save(report, attempt, latest=attempt == folder.attempts()[-1])

@@ -55,6 +55,6 @@ def watch(
         run.failed(error)
         raise
     else:
-        run.attempt.endings.finish()
+        run.attempt.endings.end_as_told() if run.attempt.recorder.was_told_to_end else run.attempt.endings.finish()
     finally:
         run.close()

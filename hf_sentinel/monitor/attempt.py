@@ -167,6 +167,7 @@ class Attempt:
 
         `mends` says that the code which reads the loader may change its batches.
         """
+        self.recorder.listen_for_signals()
         self.kit.note_collator(tap.split, getattr(tap.loader, "collate_fn", None))
         self.admission.begin_pass(tap.split)
         tap.noting = self._noting(tap.split)  # An encoder that has met heavy rows leaves floats out from then on.

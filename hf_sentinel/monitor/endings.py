@@ -1,6 +1,7 @@
-"""The ways that an attempt ends: finished, stopped by Sentinel, or crashed. A dead device is never touched."""
+"""The ways that an attempt ends: finished, told to end, stopped by Sentinel, or crashed. None touches a dead device."""
 
 import sys
+import time
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.diagnosis import verdicts
 from hf_sentinel.diagnosis.blamed_rows import BlamedRows
 from hf_sentinel.diagnosis.first_crash import first_crashes
+from hf_sentinel.diagnosis.interruptions import report_on_interruption
 from hf_sentinel.diagnosis.post_mortem import AUTOMATIC_SECONDS, judge
 from hf_sentinel.diagnosis.verdicts import InPlace
 from hf_sentinel.failure import NON_FINITE_GRADIENTS, Failure, only_written_words
@@ -27,13 +29,15 @@ from hf_sentinel.monitor.in_place import LiveEvidence
 from hf_sentinel.monitor.loaders.tap import Tap
 from hf_sentinel.monitor.unwanted import SkipRowsRefused
 from hf_sentinel.ranks import Ranks
-from hf_sentinel.recording.folder import records_of
+from hf_sentinel.recording.folder import living, records_of
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.report import Diagnosis, Example, Report, SentinelError
 from hf_sentinel.report.quotes import unquoted_exception
 from hf_sentinel.report.text import headline, shell_word
 from hf_sentinel.rows.row_map import RowMap
+
+_TIME_FOR_OTHER_RANKS = 10
 
 
 class Endings:
@@ -72,7 +76,7 @@ class Endings:
                 last := [one for one in self._recorder.folder.attempts() if one != self._recorder.attempt][-1]
             )
             died = [crash for crash in first_crashes(records) if not crash.raised and not crash.record.alive]
-            if died:
+            if died and not died[0].failure.from_outside:
                 status = died[0].record.status
                 log.warning(
                     "the last run in this folder died at step %d (%s, %s). To see why: hf-sentinel diagnose %s",
@@ -127,6 +131,21 @@ class Endings:
         self.save(self.report)
         self._recorder.end("finished")
         self.content.after_finishing()
+
+    def end_as_told(self) -> None:
+        """End a run that has outlived SIGTERM and then stopped. Its ranks may be out of step, so none is asked."""
+        recorder = self._recorder
+        recorder.end("interrupted")
+        with survived("it could not be said why the run has ended"):
+            deadline = time.monotonic() + _TIME_FOR_OTHER_RANKS  # They may still be writing the checkpoint.
+            while not self._ranks.rank and living(recorder.attempt) and time.monotonic() < deadline:
+                time.sleep(0.2)
+            report = None if self._ranks.rank else report_on_interruption(records_of(recorder.attempt), self.report)
+            if report and report.diagnosis:
+                self.save(report)
+                log.warning("%s: %s", report.diagnosis.verdict, report.diagnosis.cause)
+                log.warning("the run has not finished; next: %s", report.diagnosis.next)
+        self.content.after_failing(tells=self._ranks.leads)
 
     def stop(self, report: Report, state: Literal["stopped", "failed"] = "stopped") -> NoReturn:
         report.status = state
@@ -205,6 +224,12 @@ class Endings:
         if isinstance(error, SentinelError | SkipRowsRefused):
             recorder.end("stopped") if recorder.is_open else None
             return
+        with survived("it could not be said why the run has ended"):
+            # A handler may exit, and a signal that goes to the whole job also ends the loader's workers.
+            is_told = recorder.is_open and not self._passing and recorder.was_told_to_end
+            if is_told and (not isinstance(error, Exception) or Failure.of(error).kind == "signal"):
+                self.end_as_told()
+                return
         if not isinstance(error, Exception) or type(error).__name__ == "TrialPruned":
             recorder.end("interrupted") if recorder.is_open else None  # Ctrl-C may have ended a diagnosis.
             if isinstance(error, Exception):  # A search goes on to its end after it has pruned a trial.

@@ -115,6 +115,10 @@ class TrainerRun(TrainerListener):
 
     def finish(self) -> None:
         attempt, learning, report = self.attempt, self._gradients.learning, self.attempt.endings.report
+        state = self._trainer.state
+        if self._trains and state.global_step < state.max_steps and self._recorder.was_told_to_end:
+            attempt.endings.end_as_told()
+            return
         with survived("the outcome of the run could not be summed up"):
             if self._trains:
                 learning.at_the_end()
@@ -282,6 +286,10 @@ class TrainerRun(TrainerListener):
 
     def before_save(self) -> None:
         self._recorder.make_room_for_a_save()
+
+    def on_checkpoint_written(self, _: None) -> None:
+        if self._recorder.was_told_to_end:  # A save on SIGTERM, as under `enable_jit_checkpoint`, skips `on_save`.
+            self.checkpoints.note_saved(self._trainer.state.global_step)
 
     def before_last_callbacks(self) -> None:
         self.attempt.endings.content.before_the_last_callbacks()

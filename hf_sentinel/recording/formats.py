@@ -20,7 +20,7 @@ INITIAL, FINGERPRINTS = "initial.safetensors", "initial.json"
 SNAPSHOT = "snapshot-{}.safetensors"
 EXIT, VOCABULARY, HISTORY = "exit.json", "tokenizer.json", "history.bin"
 DATASETS = "datasets.bin"
-SOURCES = "sources.bin"
+SOURCES, SLURM = "sources.bin", "slurm.txt"
 SPIKES, SKIPS = "spikes.bin", "skips.bin"
 SPIKE_BATCHES, SPIKE_WEIGHTS, SPIKE_ANSWER = "spike-{}.bin", "spike-{}.safetensors", "spike-{}.json"
 KEPT_SPIKES = 5
@@ -29,6 +29,13 @@ KEPT_SPIKES = 5
 Phase = Literal["start", "data", "forward", "backward", "optimizer", "between steps", "evaluation", "metrics", "step"]
 Measure = Literal["loss", "gradient norm"]
 RunState = Literal["finished", "interrupted", "stopped", "failed"]
+
+
+class SlurmRun(Struct):
+    job: int
+    start: int
+    end: int
+    """The time limit is reached then. Both times are zero before Slurm 23.02, whose environment lacks them."""
 
 
 class Meta(Struct, kw_only=True):
@@ -56,6 +63,7 @@ class Meta(Struct, kw_only=True):
     excerpts: bool = True
     launch: Launch | None = None
     """This is set if a framework started the run, and says how advice is worded."""
+    slurm: SlurmRun | None = None
 
 
 class Command(Struct):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from hf_sentinel import process
+from hf_sentinel.checkpoints.files import is_being_written
 from hf_sentinel.contract import Contract
 from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.files import cache_dir, with_the_cache
@@ -33,6 +34,8 @@ from hf_sentinel.recording.status import read_status
 T = TypeVar("T")
 _SILENCE_ELSEWHERE = 300
 """A run on another machine is taken for dead after this many seconds without a sign of life."""
+_LONGEST_GRACE = 1800
+"""A rank that has trained for this many seconds after SIGTERM has ignored it."""
 
 
 class Record:
@@ -108,7 +111,7 @@ class Record:
         for step, name in (resumed | written).items():
             # The output folder may have been moved since.
             for path in (self.path.parents[2] / Path(name).name, Path(name))[step not in written :]:
-                if path.is_dir():
+                if path.is_dir() and not is_being_written(path):
                     found[step] = str(path)
         return found
 
@@ -125,6 +128,18 @@ class Record:
             return self.file(formats.STATUS).stat().st_mtime
         return 0.0
 
+    def written_at(self, name: str) -> float | None:
+        """Return when a file was last written to, or None if it is empty or absent."""
+        with suppress(OSError):
+            return facts.st_mtime if (facts := self.file(name).stat()).st_size else None
+        return None
+
+    @property
+    def told_to_end(self) -> float | None:
+        """Return when the rank last got SIGTERM."""
+        moment = self.written_at(formats.TERMINATED)
+        return moment if moment and self.last_sign_of_life - moment < _LONGEST_GRACE else None
+
     @property
     def is_local(self) -> bool:
         return self.meta.host == socket.gethostname()
@@ -140,7 +155,8 @@ class Record:
     @property
     def left_a_trace(self) -> bool:
         """Tell whether the files show that the process has ended, which can be seen from any machine."""
-        return bool(self.ending or self.exit or self.text(formats.FAULT) or self.text(formats.TERMINATED))
+        ended_on_the_signal = (moment := self.told_to_end) and moment >= self.last_sign_of_life  # A handler goes on.
+        return bool(self.ending or self.exit or self.text(formats.FAULT) or ended_on_the_signal)
 
     @cached_property
     def _ring(self) -> list[RecordedBatch | RecordedWindow]:

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,9 +21,10 @@ from hf_sentinel.failure import Failure
 from hf_sentinel.files import write_atomically
 from hf_sentinel.frameworks import current_launch
 from hf_sentinel.messages import InputError, warn_of_fault
-from hf_sentinel.recording import formats, places, status, trust
+from hf_sentinel.recording import formats, places, slurm, status, trust
 from hf_sentinel.recording.codec import Marked
 from hf_sentinel.recording.formats import Command, Ending, Meta, Phase, RecordedBatch, RecordedWindow, summary
+from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.ring import RingWriter, create, write_at
 from hf_sentinel.recording.room import Room
 from hf_sentinel.recording.site import Site
@@ -78,6 +80,7 @@ class Recorder:
         self._writers: dict[str, RingWriter] = {}
         self._status: int | None = None
         self._stacks: StackDumps | None = None
+        self._asking_slurm: subprocess.Popen[bytes] | None = None
         self._checkpoints: dict[int, str] = {}
         self._rng: Sequence[bytes | None] = ()
         self._recent_steps: list[tuple[int, list[int], int]] = []
@@ -100,6 +103,7 @@ class Recorder:
             started=psutil.Process().create_time(),
             oom_kills=process.oom_kills(),
             launch=current_launch(),
+            slurm=slurm.this_run(),
             **facts,
         )
         self.write(formats.META, self._meta)
@@ -108,6 +112,21 @@ class Recorder:
         self._status = create(self.path / formats.STATUS)
         self._stacks = StackDumps(self.path)
         self.mark("start")
+        if self._meta.slurm and not (self._rank or self.site.passing):  # One rank asks, and does not wait.
+            with suppress(OSError), open(self.path / formats.SLURM, "wb") as answer:
+                self._asking_slurm = slurm.start_asking(self._meta.slurm.job, answer)
+
+    @_harmless
+    def listen_for_signals(self) -> None:
+        if self._stacks:
+            self._stacks.listen()
+
+    @property
+    def was_told_to_end(self) -> bool:
+        """Tell whether SIGTERM has come, which the process has outlived through a handler of its own."""
+        with suppress(InputError):
+            return bool(Record(self.attempt / self.path.name).told_to_end)
+        return False
 
     @_harmless
     def rename_dataset(self, name: str) -> None:
@@ -276,3 +295,6 @@ class Recorder:
         if self._stacks:
             self._stacks.close()
             self._stacks = None
+        if self._asking_slurm:
+            self._asking_slurm.kill()
+            self._asking_slurm.wait()

@@ -18,29 +18,46 @@ _open: list["StackDumps"] = []
 class StackDumps:
     def __init__(self, folder: Path) -> None:
         self._files: list[IO[bytes]] = []
-        self._signals: list[int] = []
+        self._signals: dict[int, object] = {}
+        """For each signal that is listened for, this is the handler that Python had then."""
         self._was_enabled = faulthandler.is_enabled()
         if _open:  # An outer run in this process already holds the handlers.
             return
         self._files = [open(folder / name, "wb") for name in (formats.FAULT, formats.TERMINATED, formats.STACKS)]  # noqa: SIM115
         _open.append(self)
         faulthandler.enable(self._files[0])
-        # A stack at SIGTERM tells a rank that the launcher ended from the one that died first.
+        self.listen()
+
+    def listen(self) -> None:
+        """Listen for the signals, again if the script has installed a handler since. Its handler still runs."""
+        if self not in _open or not hasattr(faulthandler, "register"):
+            return
+        if all(signal.getsignal(number) == earlier for number, earlier in self._signals.items()) and self._signals:
+            return
+        self._stop_listening()
+        # A stack at SIGTERM tells a rank that was told to end from one that died.
         for number, file in ((signal.SIGTERM, self._files[1]), (DUMP_SIGNAL, self._files[2])):
-            if number and hasattr(faulthandler, "register") and signal.getsignal(number) == signal.SIG_DFL:
-                faulthandler.register(number, file, all_threads=False, chain=number == signal.SIGTERM)
-                self._signals.append(number)
+            handler, passes_on = number and signal.getsignal(number), number == signal.SIGTERM
+            if number and (handler == signal.SIG_DFL or (passes_on and callable(handler))):
+                faulthandler.register(number, file, all_threads=False, chain=passes_on)
+                self._signals[number] = handler
+                if passes_on:
+                    signal.siginterrupt(number, True)  # Python's handlers rely on this, and faulthandler undoes it.
+
+    def _stop_listening(self) -> None:
+        while self._signals:
+            number, earlier = self._signals.popitem()
+            handler = signal.getsignal(number)
+            faulthandler.unregister(number)  # This puts back the earlier handler.
+            if handler not in (earlier, None):
+                with suppress(ValueError):
+                    signal.signal(number, handler)
 
     def close(self) -> None:
         if self not in _open:
             return
         _open.clear()
-        for number in self._signals:
-            installed_since = signal.getsignal(number)
-            faulthandler.unregister(number)
-            if installed_since not in (signal.SIG_DFL, None):
-                with suppress(ValueError):
-                    signal.signal(number, installed_since)
+        self._stop_listening()
         faulthandler.disable()
         if self._was_enabled and sys.__stderr__:
             with suppress(OSError, ValueError):

@@ -25,8 +25,11 @@ T = TypeVar("T", bound="Example | Finding | Diagnosis")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Severity = Literal["error", "warning"]
 Verdict = Literal[
-    "bad-sample", "bad-combination", "bad-update", "bad-setup", "out-of-memory", "not-reproduced", "inconclusive"
-]
+    "bad-sample", "bad-combination", "bad-update", "bad-setup", "out-of-memory", "not-reproduced", "inconclusive",
+    "preempted", "time-limit", "terminated",
+]  # fmt: skip
+INTERRUPTIONS: tuple[Verdict, ...] = ("preempted", "time-limit", "terminated")
+"""A run with one of these verdicts was told to end, and nothing in it failed. Its status is "interrupted"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,7 +260,7 @@ class ReportData:
         public.findings = [
             _replaced(one, examples=[replace(e, detail="") for e in one.examples]) for one in public.findings
         ]
-        if found := public.diagnosis:
+        if (found := public.diagnosis) and found.verdict not in INTERRUPTIONS:
             failure = found.failure and found.failure.partition(":")[0]
             public.diagnosis = replace(found, cause=_LEFT_OUT, evidence=[], stack=None, failure=failure)
         return public

@@ -154,6 +154,10 @@ class TrainerListener:
     def before_save(self) -> None:
         """Act before the model is written, by itself or as part of a checkpoint."""
 
+    @_hook("_save_checkpoint", _after)
+    def on_checkpoint_written(self, nothing: None, /) -> None:
+        """Act after this rank has written its part of a checkpoint, even one of which no callback is told."""
+
     @_hook("on_save", _after, _CALLBACKS)
     def on_saved(self, control: object, /) -> None:
         """Act after a checkpoint is written, and every callback has added to it."""

@@ -130,7 +130,7 @@ class ResumeWatch(TrainerListener):
             return False
         if writer := self._writer_of(checkpoint):
             same = (writer.meta.identity, writer.meta.train_rows) == (self._identity, self._attempt.row_count)
-            return same and (writer.ending is None or writer.ending.state == "failed")
+            return same and (not writer.ending or writer.ending.state == "failed" or bool(writer.told_to_end))
         # A run that stops early, or keeps only its best checkpoint, has finished before its last step.
         control = (state.get("stateful_callbacks") or {}).get("TrainerControl", {}).get("args", {})
         return not (control.get("should_training_stop") or state.get("best_model_checkpoint"))
