@@ -25,13 +25,18 @@ _PATTERNS: list[tuple[Kind, str]] = [
     ("peer", r"Connection (closed|reset) by peer|gloo/transport|remote process exited|DistNetworkError"),
     # An assert shows as whichever call meets the dead device next. These have other causes too.
     ("device", r"illegal memory access|unspecified launch failure|misaligned address|an illegal instruction"),
-    ("device", r"CUBLAS_STATUS_|CUDNN_STATUS_|unable to find an engine|uncorrectable ECC|NCCL [Ee]rror|nccl\w+Error"),
+    ("device", r"Invalid access of peer GPU memory"),
+    ("device", r"CUBLAS_STATUS_|CUDNN_STATUS_|unable to find an engine|NCCL [Ee]rror|nccl\w+Error"),
     ("signal", r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"),
     ("non-finite", r"\b(nan|NaN|inf|non-finite)\b|FloatingPointError"),
     ("index", r"IndexError|out of (bounds|range)|Class values must be|Label values must be"),
     ("index", r"not in the valid range|should be between 0 and 1|Number of elements of source <"),
     ("shape", r"size|shape|length|dimension|channels|do not match"),
 ]
+_HARDWARE = re.compile(
+    r"(?i)cuda(?: driver| runtime)?(?: error| failure|\]).{0,20}uncorrectable (ECC|NVLink) error"
+    r"|\bcuda_?error_?(ECC|NVLink)_?uncorrectable"
+)
 _FRAMES = 5
 _WORD = re.compile(r"\w*[^\W\d]\w*|\d{7,}")
 """A shorter number is taken for a size or an index."""
@@ -61,15 +66,19 @@ class Failure:
     stack: str = ""
     text: str = ""
     """The whole message, of which `message` is the first line."""
+    hardware: str = ""
+    """CUDA has reported an uncorrectable error of this part: "ECC" for the memory, or "NVLink"."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """Describe an exception by its text and line numbers only, since printing a local could touch a dead device."""
         kinds = [kind_of(f"{type(link).__name__}: {_as_raised(link)}") for link in chain_of(error)]
+        hardware = failed_hardware("\n".join(str(link) for link in chain_of(error) if isinstance(link, RuntimeError)))
         frames = traceback.extract_tb(error.__traceback__)
         foreign = [f for f in frames if not {"torch", "hf_sentinel"} & set(PurePath(f.filename).parts[-5:-1])]
         return cls(
-            kind="device" if "device" in kinds else kinds[0],
+            kind="device" if hardware or "device" in kinds else kinds[0],
+            hardware=hardware,
             type=type(error).__name__,
             message=first_line(_as_raised(error)),
             text=_quoted(str(error)),
@@ -104,6 +113,12 @@ NON_FINITE_GRADIENTS = Failure(
 
 def kind_of(text: str) -> Kind:
     return next((kind for kind, pattern in _PATTERNS if re.search(pattern, text)), "other")
+
+
+def failed_hardware(text: str) -> str:
+    """Return the part of which CUDA or NCCL report an uncorrectable error in this text, if there is one."""
+    match = _HARDWARE.search(text)
+    return "" if not match else "ECC" if (match[1] or match[2]).upper() == "ECC" else "NVLink"
 
 
 def device_assert(line: str) -> str | None:

@@ -90,6 +90,9 @@ class Explainer:
     def _evident(self) -> Conclusion | None:
         """Return the conclusion if it needs no replay."""
         crash = self._crash
+        if crash.failure.hardware:
+            self.evidence.append("CUDA says so itself, and nothing was replayed")
+            return verdicts.bad_machine(crash.failure.hardware, self._record.meta.host)
         if crash.kind == "memory":
             return self._out_of_memory()
         if crash.failure.from_outside:

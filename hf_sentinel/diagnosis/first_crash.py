@@ -57,6 +57,8 @@ def _in_flight(record: Record, failure: Failure) -> list[RecordedBatch]:
 def _failure_of(record: Record) -> Failure | None:
     """Return the rank's failure. After a kernel's assert lines, whatever ended it was only how the assert surfaced."""
     failure = _ending_of(record)
+    if failure and failure.type == "SIGABRT" and record.exit and record.exit.hardware:  # NCCL's watchdog has met it.
+        return replace(failure, kind="device", hardware=record.exit.hardware)
     if failure and record.exit and record.exit.asserts and not failure.from_outside:
         return replace(failure, kind="device")
     return failure

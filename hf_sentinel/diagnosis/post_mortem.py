@@ -92,7 +92,7 @@ def judge(
     def live(crash: Crash) -> InPlace:
         return in_place.get(crash.record.meta.rank) or InPlace()
 
-    crashes.sort(key=lambda crash: (not live(crash).is_final, not live(crash).recurred))
+    crashes.sort(key=lambda crash: (not crash.failure.hardware, not live(crash).is_final, not live(crash).recurred))
     with kept_warm():
         for crash in crashes:
             left = seconds and max(deadline - time.monotonic(), 0.001)

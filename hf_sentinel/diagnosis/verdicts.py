@@ -65,6 +65,12 @@ class InPlace:
     probes: int = 0
 
 
+def bad_machine(part: str, host: str) -> Conclusion:
+    where = f"the memory of a GPU in {host}" if part == "ECC" else f"a link of a GPU in {host}"
+    advice = f"hf-sentinel doctor  # on {host}\nthen resume on other machines, as with sbatch --exclude={host}"
+    return Conclusion("bad-machine", f"{where} had an uncorrectable {part} error; no row is at fault", advice)
+
+
 def after_bad_rows(output_dir: object, checkpoint: str | None) -> str:
     return f"hf-sentinel show {shell_word(output_dir)}\nthen {_without_the_rows(checkpoint)}"
 
@@ -91,7 +97,7 @@ def machine_is_suspect(found: Conclusion, crash: Crash, *, passed_again: bool = 
     if found.verdict == "bad-setup":
         return crash.kind in ("signal", "killed", "hang") and not found.cause
     unexplained = found.verdict == "inconclusive" and not crash.outside_the_step
-    return found.verdict in ("not-reproduced", "out-of-memory") or (
+    return found.verdict in ("not-reproduced", "out-of-memory", "bad-machine") or (
         unexplained and (passed_again or crash.kind in _NATIVE)
     )
 

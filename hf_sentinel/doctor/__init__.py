@@ -8,7 +8,7 @@ from hf_sentinel.messages import InputError
 from hf_sentinel.recording.formats import Meta
 from hf_sentinel.report import Check
 
-_GPU_CHECKS = ("gpu-memory-errors", "xid", "gpu-copy", "gpu-compute")
+_GPU_CHECKS = ("gpu-memory-errors", "nvlink", "gpu-copy", "gpu-compute")
 
 
 def check_machine(seconds: float) -> tuple[list[Check], int]:
@@ -41,16 +41,17 @@ def after_a_crash(meta: Meta, *, use_gpus: bool) -> list[Check]:
         with Worker(gpu=True) as worker:
             checks += _gpu_checks(worker, int(meta.libraries.get("gpus", 1)))
     elif meta.device != "cpu":
-        checks.append(
-            Check(name="gpus", status="unchecked", detail="not from inside the crashed job; run `hf-sentinel doctor`")
-        )
+        later = "not from inside the crashed job; run `hf-sentinel doctor`"
+        checks += [gpus.xids()] if meta.device == "cuda" else []
+        checks.append(Check(name="gpus", status="unchecked", detail=later))
     return checks
 
 
 def _gpu_checks(worker: Worker, count: int) -> list[Check]:
-    if not count:
-        return [Check(name=name, status="unchecked", detail="torch sees no GPU") for name in _GPU_CHECKS]
-    checks, devices = [gpus.memory_errors(), gpus.xids()], [f"cuda:{index}" for index in range(count)]
+    if not count:  # The kernel log may say why.
+        return [gpus.xids(), *(Check(name=one, status="unchecked", detail="torch sees no GPU") for one in _GPU_CHECKS)]
+    checks = [gpus.xids(), gpus.memory_errors(), gpus.link_errors()]
+    devices = [f"cuda:{index}" for index in range(count)]
     for name, check in (("gpu-compute", "check_compute"), ("gpu-copy", "check_copies")):
         try:
             checks.append(worker.ask(f"{__name__}.on_device:{check}", devices, seconds=120))

@@ -1,17 +1,17 @@
-"""Checks what the driver knows of the GPUs' health: its ECC counters and Xid messages."""
+"""Checks what the driver knows of the GPUs' health: its ECC and NVLink counters, and its Xid messages."""
 
 import re
 import subprocess
+from collections import Counter
 from contextlib import suppress
 
+from hf_sentinel.doctor.xid import judge_kernel_log
 from hf_sentinel.messages import listed, one_line
 from hf_sentinel.report import Check
 
-# Others, such as 13, 31, 43 and 45, follow from a program's own fault.
-_HARDWARE_XIDS = {
-    48: "a double-bit memory error", 64: "a failed memory remap", 74: "an NVLink error",
-    79: "a GPU that fell off the bus", 94: "a contained memory error", 95: "an uncontained memory error",
-}  # fmt: skip
+_UNCORRECTED = "GPU {} has had {} uncorrected ECC errors since the driver loaded"
+_NO_ECC_ERROR = "no uncorrected ECC error since the driver loaded"
+_MOVE = "move the job, and have the GPU reset or replaced"
 
 
 def memory_errors() -> Check:
@@ -19,7 +19,7 @@ def memory_errors() -> Check:
     try:
         import pynvml as nvml
     except ImportError:
-        return Check(name=name, status="unchecked", detail="NVML is not installed", fix="pip install nvidia-ml-py")
+        return _memory_errors_by_smi(name)
     problems = []
     try:
         nvml.nvmlInit()
@@ -28,7 +28,7 @@ def memory_errors() -> Check:
             if errors := nvml.nvmlDeviceGetTotalEccErrors(
                 handle, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
             ):
-                problems.append(f"GPU {index} has had {errors} uncorrected ECC errors since the driver loaded")
+                problems.append(_UNCORRECTED.format(index, errors))
             with suppress(nvml.NVMLError):  # Older cards have no row remapping.
                 if any(nvml.nvmlDeviceGetRemappedRows(handle)[2:]):
                     problems.append(f"GPU {index} has a pending or failed memory remap")
@@ -36,30 +36,43 @@ def memory_errors() -> Check:
         if not problems:
             return Check(name=name, status="unchecked", detail=f"NVML gives no ECC counters here ({one_line(error)})")
     if problems:
-        return Check(
-            name=name,
-            status="problem",
-            detail="; ".join(problems),
-            fix="move the job, and have the GPU reset or replaced",
-        )
-    return Check(name=name, status="ok", detail="no uncorrected ECC error since the driver loaded")
+        return Check(name=name, status="problem", detail="; ".join(problems), fix=_MOVE)
+    return Check(name=name, status="ok", detail=_NO_ECC_ERROR)
+
+
+def _memory_errors_by_smi(name: str) -> Check:
+    told = _output_of("nvidia-smi", "--query-gpu=index,ecc.errors.uncorrected.volatile.total", "--format=csv,noheader")
+    counts = re.findall(r"(?m)^(\d+), (\S+)", told)
+    if bad := [_UNCORRECTED.format(index, count) for index, count in counts if count.isdecimal() and int(count)]:
+        return Check(name=name, status="problem", detail="; ".join(bad), fix=_MOVE)
+    if counts and all(count == "0" for _, count in counts):
+        return Check(name=name, status="ok", detail=_NO_ECC_ERROR)
+    return Check(name=name, status="unchecked", detail="no ECC counters were found", fix="pip install nvidia-ml-py")
+
+
+def link_errors() -> Check:
+    """Judge NVLink's counters. A link resends a packet with a bad checksum, so only other errors are a problem."""
+    name, counts = "nvlink", Counter[tuple[str, str]]()
+    parts = re.split(r"(?m)^GPU (\d+):", _output_of("nvidia-smi", "nvlink", "--errorcounters"))
+    for gpu, lines in zip(parts[1::2], parts[2::2]):
+        for counter, count in re.findall(r"(?im)Link \d+: ([^:\n]*(?:error|failed)[^:\n]*): (\d+)\s*$", lines):
+            counts[gpu, counter] += int(count)
+    if not counts:
+        return Check(name=name, status="unchecked", detail="nvidia-smi shows no NVLink counters here")
+    raised = [counter for (_, counter), count in counts.items() if count]
+    detail = listed(f"GPU {gpu} has {count} {counter}" for (gpu, counter), count in counts.items() if count)
+    if any(re.search("(?i)recovery", counter) for counter in raised):
+        return Check(name=name, status="problem", detail=detail, fix=_MOVE)
+    if unknown := [counter for counter in raised if not re.search("(?i)CRC|replay|FEC", counter)]:
+        return Check(name=name, status="unchecked", detail=f"{detail}; it is not known what {unknown[0]} mean")
+    return Check(name=name, status="ok", detail=f"{detail}, which the links corrected" if raised else "no errors")
 
 
 def xids() -> Check:
-    try:
-        log = subprocess.run(["dmesg"], capture_output=True, text=True, errors="replace", timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        log = ""
-    return judge_kernel_log(log)
+    return judge_kernel_log(_output_of("dmesg"))
 
 
-def judge_kernel_log(log: str) -> Check:
-    if not log.strip():
-        return Check(
-            name="xid", status="unchecked", detail="the kernel log cannot be read here", fix="sudo dmesg | grep Xid"
-        )
-    found = sorted({int(number) for number in re.findall(r"NVRM: Xid \([^)]*\): (\d{1,4})", log)})
-    if hardware := [f"Xid {number}, {_HARDWARE_XIDS[number]}" for number in found if number in _HARDWARE_XIDS]:
-        return Check(name="xid", status="problem", detail="; ".join(hardware), fix="move the job, and report the GPU")
-    detail = f"only Xid {listed(found)}, which do not point at the hardware" if found else "none in the kernel log"
-    return Check(name="xid", status="ok", detail=detail)
+def _output_of(*command: str) -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout
+    return ""

@@ -92,6 +92,8 @@ class Exit(Struct, kw_only=True):
     hung: bool = False
     """This rank fell behind the others, or stopped, and the job was ended for it."""
     oom_killed: bool = False
+    hardware: str = ""
+    """The command's stderr has told of an uncorrectable error of this part."""
 
 
 class Status(Struct, array_like=True):

@@ -24,7 +24,7 @@ def _report(stored: bytes) -> bytes:
 def _ending(stored: bytes) -> bytes:
     ending = msgspec.json.decode(stored, type=formats.Ending)
     if failure := ending.failure:
-        ending.failure = Failure(kind=failure.kind, type=failure.type, site=failure.site)
+        ending.failure = Failure(kind=failure.kind, type=failure.type, site=failure.site, hardware=failure.hardware)
     return msgspec.json.encode(ending)
 
 

@@ -26,7 +26,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Severity = Literal["error", "warning"]
 Verdict = Literal[
     "bad-sample", "bad-combination", "bad-update", "bad-setup", "out-of-memory", "not-reproduced", "inconclusive",
-    "preempted", "time-limit", "terminated",
+    "bad-machine", "preempted", "time-limit", "terminated",
 ]  # fmt: skip
 INTERRUPTIONS: tuple[Verdict, ...] = ("preempted", "time-limit", "terminated")
 """A run with one of these verdicts was told to end, and nothing in it failed. Its status is "interrupted"."""

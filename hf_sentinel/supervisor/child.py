@@ -93,7 +93,7 @@ def run_once(
     oom_killed = name == "SIGKILL" and not hang and None not in (kills, kills_before) and kills != kills_before
     seen = formats.Exit(
         description=hang.description if hang else description + ("; the OOM-kill counter rose" if oom_killed else ""),
-        signal=name, asserts=clues.asserts, hung=bool(hang), oom_killed=oom_killed,
+        signal=name, asserts=clues.asserts, hung=bool(hang), oom_killed=oom_killed, hardware=clues.hardware,
     )  # fmt: skip
     outcome = Termination(
         code=child.returncode,

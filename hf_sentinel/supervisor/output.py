@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from hf_sentinel import process
-from hf_sentinel.failure import device_assert
+from hf_sentinel.failure import device_assert, failed_hardware
 
 _LONGEST_LINE = 1 << 14
 _MOST_ASSERTS = 3
@@ -31,7 +31,7 @@ class Clues:
     def __init__(self) -> None:
         self.asserts: list[str] = []
         self.signal: str | None = None
-        self.last_error = ""
+        self.last_error = self.hardware = ""
         self._pending = b""
 
     def feed(self, data: bytes) -> None:
@@ -41,6 +41,7 @@ class Clues:
             self._read(line[-_LONGEST_LINE:].decode(errors="replace"))
 
     def _read(self, line: str) -> None:
+        self.hardware = self.hardware or failed_hardware(line)
         if (meaning := device_assert(line)) and meaning not in self.asserts and len(self.asserts) < _MOST_ASSERTS:
             self.asserts.append(meaning)
         elif code := _LAUNCHER_CODE.search(line):

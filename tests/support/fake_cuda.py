@@ -169,6 +169,6 @@ class FakeCuda(TorchDispatchMode):
         self._raise()
 
     def _raise(self):
-        error = self.error(TEXTS[self.text])
+        error = self.error(TEXTS.get(self.text, self.text))
         error.error_code = 710
         raise error

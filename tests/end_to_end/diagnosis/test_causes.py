@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 import random
+import socket
 import time
 
 import pytest
@@ -17,6 +18,7 @@ from hf_sentinel.diagnosis.divergence import Curve
 from hf_sentinel.failure import Failure
 from hf_sentinel.recording import formats, trust
 from hf_sentinel.recording.folder import attempt_at
+from hf_sentinel.supervisor.output import Clues
 from tests.support import faults, innocent, tiny
 from tests.support.crashes import (
     ForgetsInitialWeights,
@@ -275,6 +277,31 @@ def test_a_value_that_own_code_has_let_through_is_no_cause_of_an_assert(tmp_path
 )
 def test_every_face_of_an_assert_is_known(text):
     assert Failure.of(RuntimeError(text)).kind == "device"
+
+
+@pytest.mark.sampled(one_in=2)
+@pytest.mark.parametrize(
+    "text", ["CUDA error: uncorrectable ECC error encountered", "CUDA error: uncorrectable NVLink error detected"]
+)
+def test_an_uncorrectable_error_is_the_machines_even_beside_a_bad_row(tmp_path, text):
+    rows = tiny.class_rows()
+    rows[9]["labels"] = 7
+    diagnosis = asserting(tmp_path, rows, text=text)
+    assert (*blamed(diagnosis), diagnosis.suspects, diagnosis.probes) == ("bad-machine", [], [], 0)
+    assert socket.gethostname() in diagnosis.cause
+
+
+@pytest.mark.slow
+def test_a_watchdog_that_aborts_for_an_uncorrectable_error_is_read_from_stderr(tmp_path):
+    def train():
+        fault = faults.DiesOnce(3, "abort", tmp_path / "struck")
+        tiny.trainer(tmp_path, tiny.bert(), tiny.class_rows(), unguarded(), fault).train()
+
+    in_child(train)
+    clues = Clues()
+    clues.feed(b"watchdog thread terminated with exception: CUDA error: uncorrectable ECC error encountered\n")
+    (attempt_at(tmp_path) / "rank-0" / formats.EXIT).write_text(json.dumps({"hardware": clues.hardware}))
+    assert blamed(diagnose(tmp_path).diagnosis) == ("bad-machine", [])
 
 
 def test_an_allocation_that_fails_on_clean_data_is_lack_of_memory(tmp_path):

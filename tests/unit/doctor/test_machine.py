@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_sentinel.doctor import gpus, host, launch_config, libraries, on_device
+from hf_sentinel.doctor import host, launch_config, libraries, on_device
 from hf_sentinel.failure import Failure
 from tests.support.fake_cuda import UNRELATED
 from tests.support.processes import ROOT
@@ -30,12 +30,6 @@ MATCHING = {
 )
 def test_torch_is_held_against_the_loaded_libraries(change, status):
     assert libraries.judge(MATCHING | change).status == status
-
-
-@pytest.mark.parametrize(("number", "status"), [(79, "problem"), (43, "ok"), (None, "unchecked")])
-def test_only_some_xids_mean_bad_hardware_and_an_unreadable_log_is_not_fine(number, status):
-    log = f"[12.3] NVRM: Xid (PCI:0000:dc:00): {number}, pid='<unknown>', name=python3" if number else ""
-    assert gpus.judge_kernel_log(log).status == status
 
 
 def test_the_copy_test_catches_a_path_that_delivers_zeros():
