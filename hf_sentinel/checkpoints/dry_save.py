@@ -7,7 +7,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -72,11 +72,22 @@ def saves_as_stock(adapter: StockTrainer) -> bool:
     return is_trainers and not any(map(is_own, filter(None, [*savers, unpatched(trainer._save_checkpoint)])))
 
 
-def dry_save(adapter: StockTrainer) -> DrySave:
-    """Try the save. Nothing is known if the process that tries it is hindered."""
-    with suppress(throwaway.Unchecked):
-        return throwaway.once(lambda: _try(adapter), _SECONDS)
-    return DrySave()
+@contextmanager
+def dry_save(adapter: StockTrainer) -> Iterator[Callable[[], DrySave]]:
+    """Begin to try the save, and yield a function that waits for it. Nothing is known if its process is hindered."""
+
+    def work() -> Iterator[DrySave]:
+        yield DrySave()
+        yield _try(adapter)
+
+    def following() -> DrySave:
+        with suppress(throwaway.Unchecked):
+            return next(results, DrySave())
+        return DrySave()
+
+    with closing(throwaway.results_of([work], _SECONDS, each=True)) as results:
+        following()
+        yield following
 
 
 def _try(adapter: StockTrainer) -> DrySave:

@@ -13,8 +13,7 @@ from torch import nn
 from hf_sentinel.contract import tasks
 from hf_sentinel.contract.limits import Contract, Ctc, Length, Range, Tokens
 from hf_sentinel.data.columns import ALIGNED_COLUMNS, IGNORED
-from hf_sentinel.probe.capsule import LIBRARIES
-from hf_sentinel.probe.inspection import top_package
+from hf_sentinel.probe.inspection import LIBRARIES, top_package
 from hf_sentinel.probe.kernels import is_kernel_code, is_kernel_module
 from hf_sentinel.probe.monkeypatches import foreign_code, is_recompiled
 from hf_sentinel.probe.step import Step
@@ -59,7 +58,8 @@ def own_code(step: Step) -> list[object]:
     found = step.code()
     for module in step.model.modules():
         found += [type(module), vars(module).get("forward"), *module._forward_pre_hooks.values()]
-    own = [code for code in found if code is not None and is_own(code)] + foreign_code(step.model, step.patches())
+    distinct = {id(code): code for code in found if code is not None}
+    own = [*filter(is_own, distinct.values()), *foreign_code(step.model, step.patches())]
     return list({id(code): code for code in own}.values())
 
 

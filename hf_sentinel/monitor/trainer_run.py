@@ -130,11 +130,14 @@ class TrainerRun(TrainerListener):
 
     def _begin(self, tap: Tap, planned_batches: int | None = None, *, mends: bool = False) -> None:
         self.attempt.ranks.connect(have_met=self._adapter.wrapper not in (None, self._earlier_wrapper))
-        self.attempt.begin(tap, planned_batches=planned_batches, mends=mends)
-        if tap.split == "train" and not self._has_checked_checkpoints:
+        if tap.split != "train" or self._has_checked_checkpoints:
+            self.attempt.begin(tap, planned_batches=planned_batches, mends=mends)
+            return
+        with self.saving.trying() as of_the_save:
+            self.attempt.begin(tap, planned_batches=planned_batches, mends=mends)
             self._has_checked_checkpoints = True
-            found = self.attempt.ranks.first(lambda: self._resuming.take_findings() + self.saving.before_first_step())
-            self.attempt.decisions.rule_on(found)
+            found = self.attempt.ranks.first(lambda: self._resuming.take_findings() + of_the_save())
+        self.attempt.decisions.rule_on(found)
 
     def around_train_loader(self, call: HookedCall) -> Any:
         try:

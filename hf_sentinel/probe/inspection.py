@@ -3,6 +3,21 @@
 import types
 from contextlib import suppress
 
+LIBRARIES = {
+    "builtins",
+    "abc",
+    "torch",
+    "transformers",
+    "peft",
+    "trl",
+    "sentence_transformers",
+    "accelerate",
+    "bitsandbytes",
+    "timm",
+    "kernels",
+    "hf_sentinel",
+}
+
 
 def top_package(module: object) -> str:
     """Return the first part of a module's name."""

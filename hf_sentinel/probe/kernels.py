@@ -47,7 +47,7 @@ def is_kernel_module(name: str, file: str) -> bool:
 
 
 def hides_stock_method(owner: object, name: str) -> bool:
-    return is_kernel_code(vars(owner)[name]) and callable(getattr(type(owner), name, None))
+    return callable(value := vars(owner)[name]) and is_kernel_code(value) and callable(getattr(type(owner), name, None))
 
 
 def stock_name(replacement: object) -> str | None:

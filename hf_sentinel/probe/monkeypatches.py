@@ -20,10 +20,11 @@ from torch import nn
 
 from hf_sentinel.hosts import throwaway
 from hf_sentinel.messages import InputError, listed
-from hf_sentinel.probe.capsule import FUSED, LIBRARIES, Capsule
+from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.destination import Destination
-from hf_sentinel.probe.inspection import closure_of, package_of, top_package
+from hf_sentinel.probe.inspection import LIBRARIES, closure_of, package_of, top_package
 from hf_sentinel.probe.kernels import is_kernel_code, is_kernel_module
+from hf_sentinel.probe.packing import FUSED
 
 _KNOWN = (LIBRARIES | {"deepspeed", "huggingface_hub", "numpy"} | sys.stdlib_module_names) - {"unittest"}
 _SEARCHED = ("torch.nn.", "transformers.", "peft.", "trl.", "sentence_transformers.")
@@ -70,7 +71,7 @@ def foreign_code(model: nn.Module, patches: Iterable[Patch]) -> list[object]:
         for module in model.modules()
         for store in (vars(module), module._forward_pre_hooks, module._forward_hooks)
         for value in store.values()
-        if inspect.isroutine(value) or isinstance(value, functools.partial)
+        if callable(value) and (inspect.isroutine(value) or isinstance(value, functools.partial))
     )
     attached = [value for value in held if _foreign_layers(value) and not _is_kernel(value)]
     return [*attached, *(patch.value for patch in patches if not patch.is_kernel)]
@@ -237,7 +238,8 @@ def _layers(value: object) -> Iterator[object]:
             return
         else:
             yield value
-            value = inspect.getattr_static(value, "__wrapped__", None)
+            is_plain = type(value) is types.FunctionType  # Most are, and `getattr_static` is slow.
+            value = vars(value).get("__wrapped__") if is_plain else inspect.getattr_static(value, "__wrapped__", None)
 
 
 @functools.cache

@@ -22,9 +22,10 @@ from hf_sentinel.hosts.own_device import cuda_as_cpu
 from hf_sentinel.hosts.throwaway import Unchecked
 from hf_sentinel.hosts.worker import JOB_VARIABLES, Worker
 from hf_sentinel.messages import InputError, first_line
-from hf_sentinel.probe.capsule import FUSED, Capsule
+from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.kernels import take_kernels_out
 from hf_sentinel.probe.monkeypatches import is_patched
+from hf_sentinel.probe.packing import FUSED
 from hf_sentinel.probe.replica import Replica
 from hf_sentinel.replay.trial import Change, Result
 

@@ -29,28 +29,25 @@ known: set[str] = set()
 
 
 def is_secret(name: str, value: object) -> bool:
-    if not (isinstance(value, str | bytes | list | tuple | dict) and value):
-        return False
-    words = _words(name)
-    if _SURELY.search(words):
-        return True
-    return _may_be_secret(words) and isinstance(value, str) and not _ORDINARY.fullmatch(value)
+    surely, perhaps = _sounds_secret(name)
+    if surely:
+        return isinstance(value, str | bytes | list | tuple | dict) and bool(value)
+    return perhaps and isinstance(value, str) and not _ORDINARY.fullmatch(value)
 
 
 @lru_cache(4096)
-def _words(name: str) -> str:
-    return _WORD_ENDS.sub("_", name).lower()
-
-
-def _may_be_secret(words: str) -> bool:
-    return bool(_PERHAPS.search(words)) and not _OF_A_TOKENIZER.search(words)
+def _sounds_secret(name: str) -> tuple[bool, bool]:
+    """Tell whether a setting of this name surely holds a secret, and whether it perhaps does."""
+    words = _WORD_ENDS.sub("_", name).lower()
+    return bool(_SURELY.search(words)), bool(_PERHAPS.search(words)) and not _OF_A_TOKENIZER.search(words)
 
 
 def note(settings: Mapping[object, object]) -> list[object]:
     """Return the names of the settings that are secrets, and add their values to `known`."""
     names = [name for name, value in settings.items() if isinstance(name, str) and is_secret(name, value)]
-    values = [settings[name] for name in names]
-    known.update(value for value in values if isinstance(value, str) and _is_distinct(value))
+    for name in names:
+        if isinstance(value := settings[name], str) and _is_distinct(value):
+            known.add(value)
     return list(names)
 
 
@@ -80,7 +77,7 @@ def removed_from_command(command: Sequence[str]) -> list[str]:
     """Redact a command's secrets. An option's name alone decides, since nothing but `--rerun` needs the value."""
 
     def secret(option: str, value: str) -> bool:
-        return bool(note({option: value})) or _may_be_secret(_words(option))
+        return bool(note({option: value})) or _sounds_secret(option)[1]
 
     words = []
     for previous, word in zip(["", *command], command):

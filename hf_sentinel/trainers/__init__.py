@@ -20,7 +20,7 @@ from hf_sentinel.trainers import kinds
 from hf_sentinel.trainers.lineage import name_of
 from hf_sentinel.trainers.loop import PlainLoop
 from hf_sentinel.trainers.stock import StockTrainer
-from hf_sentinel.trainers.stock_capsule import bare_trainer, complete_trainer
+from hf_sentinel.trainers.stock_capsule import bare_trainer, complete_trainer, tokenizer_of
 
 
 @cache
@@ -56,7 +56,7 @@ def restore(capsule: Capsule, fill: Fill = hollow_like, device: str = "cpu") -> 
     if device != "cpu":
         model.to(device)  # Under a device map, parts of it were on the host.
     if "tokenizer" in capsule.parts:
-        shared["tokenizer"] = capsule.load("tokenizer", shared)
+        shared["tokenizer"] = tokenizer_of(capsule, shared)
     apply_patches(capsule, shared, to)
     collators = capsule.load_all("collator", shared, Destination(fill, torch.device("cpu")))
     if "trainer" not in shared:

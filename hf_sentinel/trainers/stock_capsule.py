@@ -16,8 +16,9 @@ from hf_sentinel.contract.declared import is_own
 from hf_sentinel.hosts import throwaway
 from hf_sentinel.patches import own_attributes
 from hf_sentinel.probe import kernels
-from hf_sentinel.probe.capsule import COMPILED, FUSED, Capsule
+from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.held_data import held_by_trainer
+from hf_sentinel.probe.packing import COMPILED, FUSED
 from hf_sentinel.probe.step import pack_model
 from hf_sentinel.probe.wrappers import unwrapped
 
@@ -120,13 +121,23 @@ def bare_trainer(capsule: Capsule, device: str) -> dict[str, object]:
     return {"trainer": trainer, "args": args, "accelerator": trainer.accelerator}
 
 
+def _live_trainer(capsule: Capsule) -> Trainer | None:
+    """Return the trainer that was packed, if this process is a fork that has it."""
+    return _packed.get(id(capsule)) if throwaway.is_inside() else None
+
+
+def tokenizer_of(capsule: Capsule, shared: Mapping[str, object]) -> object:
+    """Return the capsule's tokenizer. A fork has it already, and building one takes longer than building the model."""
+    return live.processing_class if (live := _live_trainer(capsule)) else capsule.load("tokenizer", shared)
+
+
 def complete_trainer(trainer: Trainer, model: nn.Module, attributes: Mapping[str, object], capsule: Capsule) -> Trainer:
     lost = [name.partition(".")[2] for name in capsule.problems if name.startswith("trainer.")]
     vars(trainer).update(attributes)
     vars(trainer).update(dict.fromkeys([*lost, "optimizer", "lr_scheduler", "compute_metrics", "deepspeed"]))
     trainer.model, trainer.model_wrapped = model, attributes.get("model_wrapped", model)
     trainer.callback_handler = handler = CallbackHandler([], model, None, None, None)
-    if throwaway.is_inside() and (live := _packed.get(id(capsule))):
+    if live := _live_trainer(capsule):
         # One that stands in for a method would run the live trainer, with its real weights.
         taken = [name for name in lost if not callable(getattr(type(live), name, None))]
         vars(trainer).update({name: value for name, value in own_attributes(live).items() if name in taken})

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_sentinel.checkpoints.dry_save import dry_save, innermost, is_adapted, saves_as_stock
+from hf_sentinel.checkpoints.dry_save import DrySave, dry_save, innermost, is_adapted, saves_as_stock
 from hf_sentinel.checkpoints.losses import lost_tensors
 from hf_sentinel.checkpoints.tensors import IndexMatch, match_index, trained_tensors
 from hf_sentinel.checkpoints.unsaved_layers import changed_layers, keeps_statistics, unsaved_layers
@@ -28,6 +28,7 @@ from hf_sentinel.trainers.callers import SAVING_CALLS, names_in_callbacks, names
 from hf_sentinel.trainers.hooks import HookedCall, TrainerListener
 from hf_sentinel.trainers.stock import StockTrainer
 
+_UNCHECKED = "the save could not be checked"
 _STEERING = {"should_save", "should_training_stop", "config", "generation_config", "data"}
 """A callback that refers to one of these may call a save off, or mend the model before it."""
 _OWN_SAVING = {"save", "save_file", "merge_and_unload"}
@@ -52,17 +53,24 @@ class SaveWatch(TrainerListener):
     def close(self) -> None:
         self._first_pass.undo()
 
-    def before_first_step(self) -> list[Ruling]:
-        """Try the save, and return what is wrong with it. Call this on the first rank, which is the writer."""
+    @contextmanager
+    def trying(self) -> Iterator[Callable[[], list[Ruling]]]:
+        """Try the save during the block, on the first rank. The yielded function returns what is wrong with it."""
+        attempt, dry = self._attempt, None
+        is_checked = attempt.config.preflight and attempt.ranks.connected and attempt.ranks.leads
+        with ExitStack() as cleanup:
+            with survived(_UNCHECKED):
+                if is_checked and saves_as_stock(self._adapter) and self._may_save():
+                    dry = cleanup.enter_context(dry_save(self._adapter))
+            yield lambda: self._rulings(dry) if is_checked else []
+
+    def _rulings(self, dry: Callable[[], DrySave] | None) -> list[Ruling]:
         args, found = self._args, list[Ruling]()
-        if not (self._attempt.config.preflight and self._attempt.ranks.connected):
-            return found
-        with survived("the save could not be checked"):
+        with survived(_UNCHECKED):
             if args.metric_for_best_model and (args.load_best_model_at_end or args.save_strategy == "best"):
                 advice = BestIsWorst().advise(args.metric_for_best_model, bool(args.greater_is_better))
                 found += [(BestIsWorst(), advice)] if advice else []
-            if saves_as_stock(self._adapter) and self._may_save():
-                found += self._try_the_save()
+            found += self._judge(dry()) if dry else []
         return found
 
     def _may_save(self) -> bool:
@@ -75,8 +83,8 @@ class SaveWatch(TrainerListener):
         is_likely = is_adapted(model) or "ipykernel" in sys.modules or not SAVING_CALLS.isdisjoint(names)
         return is_likely and _OWN_SAVING.isdisjoint(names)
 
-    def _try_the_save(self) -> Iterator[Ruling]:
-        model, dry, scheduled = self._trainer.model, dry_save(self._adapter), self._args.save_strategy != "no"
+    def _judge(self, dry: DrySave) -> Iterator[Ruling]:
+        model, scheduled = self._trainer.model, self._args.save_strategy != "no"
         if dry.failure:
             certain = self._args.save_strategy in ("steps", "epoch") and not self._adapter.is_sharded
             certain = certain and _STEERING.isdisjoint(names_in_callbacks(self._trainer))

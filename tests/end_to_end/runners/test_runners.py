@@ -10,7 +10,7 @@ from hf_sentinel import Sentinel
 from hf_sentinel.contract.live import LiveModel
 from hf_sentinel.loading.feed import feed_of
 from hf_sentinel.monitor.indices import CheckedIndices
-from hf_sentinel.probe.capsule import FUSED
+from hf_sentinel.probe.packing import FUSED
 from hf_sentinel.recording import formats, trust
 from hf_sentinel.replay.blame import Incident, blame, blame_each
 from hf_sentinel.replay.experiments import Experiment, first_cure

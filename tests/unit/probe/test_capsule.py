@@ -13,8 +13,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from hf_sentinel.contract.declared import own_code
-from hf_sentinel.probe.capsule import COMPILED, FUSED, Capsule
+from hf_sentinel.probe.capsule import Capsule
 from hf_sentinel.probe.destination import Destination
+from hf_sentinel.probe.packing import COMPILED, FUSED
 from hf_sentinel.probe.step import ModelStep, pack_model
 from hf_sentinel.probe.wrappers import unwrapped
 from hf_sentinel.trainers import adapter_for
