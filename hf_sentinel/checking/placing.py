@@ -236,7 +236,7 @@ class Placer:
         is_most = not seen.is_error and 2 * rows > (self._length or 2 * rows)
         if not places or has_twins or is_most or any(place.file not in local for place in places):
             return None
-        return DropLines(places)
+        return DropLines(places, [file.name for file in self._map_with_files.files or () if file.by_folder])
 
     def _instead_of(self, edit: DatasetFix, drop: DropLines) -> Fix:
         if self._map.own_loader and not (self.is_converted or isinstance(edit, DropRows)):

@@ -16,7 +16,7 @@ from hf_sentinel.clean.changes import RowChanges
 from hf_sentinel.data.arrow import TableSplit
 from hf_sentinel.data.base import Split
 from hf_sentinel.data.paths import SHARD, format_of
-from hf_sentinel.data.text import Form, compressed, content
+from hf_sentinel.data.text import Form, compressed, content, ends_lines_with_returns
 from hf_sentinel.data.text_file import ByteEdit, TextFileSplit
 from hf_sentinel.messages import InputError
 
@@ -166,7 +166,10 @@ def _write_file(shard: Split, changes: RowChanges, rows: range, path: Path) -> N
     elif isinstance(shard, TextFileSplit):
         dropped = {row - rows.start for row in changes.dropped if row in rows}
         repaired = {row - rows.start: values for row, values in changes.repaired.items() if row in rows}
-        parts = _edited(content(shard.files[0]), shard.edits(dropped, repaired))
+        edits = shard.edits(dropped, repaired)
+        if ends_lines_with_returns(next(content(shard.files[0]), b"")):  # Those were read as newlines.
+            edits = (edit._replace(replacement=edit.replacement.replace(b"\n", b"\r")) for edit in edits)
+        parts = _edited(content(shard.files[0]), edits)
         with path.open("wb") as raw, compressed(raw, path.suffix.lower(), "wb") as file:
             for part in Form.of(shard.files[0]).stored(parts):
                 file.write(part)

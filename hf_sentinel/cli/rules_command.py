@@ -30,10 +30,10 @@ def command(rule: str | None, form: str) -> None:
     elif rule:
         click.echo(f"{chosen[0].name} (at most: {chosen[0].severity})\n\n{chosen[0].documentation}")
     else:
-        width = max(terminal()["width"], 30)
+        width, names = max(terminal()["width"], 40), max(len(one.name) for one in chosen) + 2
         for one in chosen:
-            head, summary = f"{one.name:<24}{one.severity:<9}", one.documentation.splitlines()[0]
-            if width < 70:
+            head, summary = f"{one.name:<{names}}{one.severity:<9}", one.documentation.splitlines()[0]
+            if width < 2 * len(head):
                 click.echo(head.rstrip())
                 head = "  "
             click.echo(textwrap.fill(summary, width, initial_indent=head, subsequent_indent=" " * len(head)))

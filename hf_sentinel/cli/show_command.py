@@ -2,15 +2,17 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from hf_sentinel import settings
 from hf_sentinel.cli.output import emit_page, format_option, terminal
 from hf_sentinel.cli.scan_options import dataset_options, plan_of
-from hf_sentinel.messages import InputError, counted, log, printable
+from hf_sentinel.messages import InputError, counted, listed, log, printable
 
 if TYPE_CHECKING:
     from hf_sentinel.show.steps import RecordedStep
@@ -39,6 +41,8 @@ def command(
     quotes = settings.excerpts(excerpts)
     facts: dict[str, object] = {}
     heading: list[str] = []
+    if row is None:
+        _refuse_options(options)
     if step is not None:
         if row is not None:
             raise InputError("--step lists the rows of a run's step, so give an OUTPUT_DIR and no ROW")
@@ -48,6 +52,8 @@ def command(
         recorded = RecordedStep.of(attempt_at(Path(source)), step)
         views, quotes = recorded.rows(tokens=whole), quotes and (recorded.excerpts or bool(excerpts))
         facts, heading = _about(recorded, len(views))
+        if whole and not any(view.grids for view in views):
+            log.info("--all has no tokens to show, as this step's batch is not in the record")
     elif row is None:
         from hf_sentinel.show.culprit_views import culprit_views
 
@@ -60,7 +66,8 @@ def command(
 
         views = [dataset_row(plan, row)]
     if not quotes:
-        log.info("the content is left out; --excerpts shows it")
+        if any(view.values or view.turns or view.grids for view in views):
+            log.info("the content is left out; --excerpts shows it")
         for view in views:
             view.hide_content()
     if form == "json":
@@ -72,6 +79,13 @@ def command(
         listing = ("\n\n" if any("\n" in one for one in rows) else "\n").join(rows)
         click.echo("\n\n".join(filter(None, ["\n".join(map(printable, heading)), listing])), color=True)
     raise click.exceptions.Exit(int(any(strict or one.severity == "error" for view in views for one in view.faults)))
+
+
+def _refuse_options(names: Iterable[str]) -> None:
+    """Refuse the options that say how to read a dataset, since a run's rows are shown as it recorded them."""
+    source = click.get_current_context().get_parameter_source
+    if given := [f"--{name.replace('_', '-')}" for name in names if source(name) is ParameterSource.COMMANDLINE]:
+        raise InputError(f"{listed(given)} can only go with a DATASET and a ROW. Give the ROW, or leave that out.")
 
 
 def _about(step: "RecordedStep", rows: int) -> tuple[dict[str, object], list[str]]:

@@ -192,8 +192,9 @@ class JsonDocumentSplit(TextFileSplit):
         rows = {at: row | repaired[at] if at in repaired else row for at, row in enumerate(self.rows)}
         if not places:
             kept = {index: row for index, row in rows.items() if index not in dropped}
-            size = sum(map(len, blocks(self.files[0], longest_line=MAX_DOCUMENT_BYTES)))
-            yield ByteEdit(0, size, json_bytes(self._laid_out(kept), codec))
+            stored = b"".join(blocks(self.files[0], longest_line=MAX_DOCUMENT_BYTES))
+            start, end = len(stored) - len(stored.lstrip()), len(stored.rstrip())
+            yield ByteEdit(start, end, _written_like(stored[start : start + 256], self._laid_out(kept), codec))
             return
         # A dropped row goes with the comma before it, or with the one after it while no row has been kept.
         first_kept = next((index for index in rows if index not in dropped), len(places) - 1)
@@ -221,6 +222,13 @@ class JsonDocumentSplit(TextFileSplit):
             size += len(text[passed : position - text_start].encode(codec, "surrogatepass"))
             passed = position - text_start
             yield size
+
+
+def _written_like(start: bytes, document: object, codec: str) -> bytes:
+    """Write a document with the line ending and the indent that follow the first bracket of the old one."""
+    if not (layout := re.match(rb". *(\r?\n)([ \t]*)", start)):
+        return json_bytes(document, codec)
+    return json_bytes(document, codec, layout[2].decode()).replace(b"\n", layout[1])
 
 
 def _memory_for(text: str) -> int:

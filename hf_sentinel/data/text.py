@@ -76,12 +76,16 @@ def _with_newlines(path: Path, size: int) -> Iterator[bytes]:
     """Yield a file's content, with a newline for each carriage return if those end its lines. No byte moves."""
     stream = content(path, size)
     start = next(stream, b"")
-    head = start[: 1 << 16]
-    if head.count(b"\0", 0, 64) > 1 or head.startswith(b"PK\3\4"):
+    if start.count(b"\0", 0, 64) > 1 or start.startswith(b"PK\3\4"):
         raise InputError(f"{path} is not a text file. If it is a spreadsheet or an archive, export or unpack it.")
-    old_mac = head.count(b"\r") > 2 * head.count(b"\n") and b"\r\n" not in head
+    old_mac = ends_lines_with_returns(start)
     for block in chain([start], stream):
         yield block.replace(b"\r", b"\n") if old_mac else block
+
+
+def ends_lines_with_returns(start: bytes) -> bool:
+    head = start[: 1 << 16]
+    return head.count(b"\r") > 2 * head.count(b"\n") and b"\r\n" not in head
 
 
 class Form(NamedTuple):

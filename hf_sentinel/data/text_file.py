@@ -68,8 +68,8 @@ class LinesSplit(TextFileSplit):
                 yield ByteEdit(span.start, span.start + len(row), self.rewritten(row, repaired[index]))
 
 
-def json_bytes(value: object, codec: str) -> bytes:
-    return json.dumps(value, ensure_ascii=False).encode(codec, _AS_JSON_ESCAPES)
+def json_bytes(value: object, codec: str, indent: str | None = None) -> bytes:
+    return json.dumps(value, ensure_ascii=False, indent=indent).encode(codec, _AS_JSON_ESCAPES)
 
 
 def _escaped(error: UnicodeError) -> tuple[str, int]:

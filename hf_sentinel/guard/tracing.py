@@ -77,6 +77,7 @@ def trace(
     if not (guilty or unexplained) and (not errors or any(found.rule.fails_together for found in errors)):
         stored = rows_chunk(rows, roles, chunk.training)  # Each row passes alone, but some may differ from the rest.
         odd = [found for found in guard.checker.check(stored) if found.rule.fails_together]
+        odd = odd or (_misshapen(guard, stored, rows, collate) if refused else [])
         totals.add(0, np.array(numbers), odd, stored, contract, describe)
         totals.tallies = totals.worth_reporting()
         named = {row for tally in totals.tallies.values() for row in tally.rows({}).tolist()}
@@ -98,6 +99,15 @@ def trace(
     }
     seen = [replace(one, contents=contents) for one in seen]
     return Traced(seen or _made_by_the_collator(guard, chunk, errors, rows, split), sorted(guilty))
+
+
+def _misshapen(guard: Guard, stored: Chunk, rows: Sequence[Any], collate: Collate) -> list[Found]:
+    """Return the errors in the shapes of a refused batch's rows, if the collator takes the other rows."""
+    errors = [found for found in guard.checker.check(stored) if found.is_error and found.rule.shapes_only]
+    errors = [found for found in errors if not found.rule.passes_in_company]
+    named = {at for found in errors for at in found.hit.rows.tolist()}
+    others = [row for at, row in enumerate(rows) if at not in named and row is not None]
+    return errors if errors and others and not isinstance(collate(others), Exception) else []
 
 
 class _RowsOfTheBatch(Runner[int]):

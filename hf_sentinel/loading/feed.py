@@ -245,12 +245,12 @@ class RowsAlone(NamedTuple):
     def readable(self) -> list[Row | None]:
         return [None if isinstance(row, UnreadableRow) else row for row in self.rows]
 
-    def collate(self, one: Sequence[Row]) -> object:
-        """Return the batch of a single row, or an exception. Only a row that is not among `rows` is collated anew."""
+    def collate(self, rows: Sequence[Row]) -> object:
+        """Return the batch of these rows, or an exception. A single row of `self.rows` is not collated anew."""
         for row, batch in zip(self.rows, self.batches):
-            if row is one[0]:
+            if len(rows) == 1 and row is rows[0]:
                 return batch
-        return self.collate_others(one) if self.collate_others else throwaway.Unchecked("the collator cannot be run")
+        return self.collate_others(rows) if self.collate_others else throwaway.Unchecked("the collator cannot be run")
 
 
 def feed_of(

@@ -256,7 +256,16 @@ class Admission:
         dataset = None if tap.streamed or tap.numbers_lost else self._datasets.get(tap.split)
         whole = partial(whole_row, dataset)
         rows = alone.readable or None
-        return trace(self.guard, batch, rows, note.ids, alone.collate, split=tap.split, whole=whole).observations
+        seen, numbers = list[Observation](), note.ids
+        while True:
+            found, places = trace(self.guard, batch, rows, numbers, alone.collate, split=tap.split, whole=whole)
+            if not (note.failed and places and rows and numbers):
+                return seen or found
+            # The collator raises on the first fault that it meets, which may hide others.
+            seen, kept = seen + found, [at for at, row in enumerate(rows) if at not in places and row is not None]
+            rows, numbers = [rows[at] for at in kept], [numbers[at] for at in kept]
+            if not (rows and isinstance(batch := alone.collate(rows), Exception)):
+                return seen
 
     def _taken_apart(self, tap: Tap, note: BatchNote) -> RowsAlone:
         """Collate each row alone. If the collator cannot run in another process, use the rows as recorded."""

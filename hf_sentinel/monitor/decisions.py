@@ -196,7 +196,7 @@ class Decisions:
                 next="hf-sentinel preflight DATASET --model MODEL",
                 checkpoint=self.save_checkpoint(),
             )
-            self._endings.stop(self._endings.report_of([], diagnosis))
+            self._endings.stop(self._endings.with_warnings(self._endings.report_of([], diagnosis)))
         self.skips.add(self._placed(skips) if skips and self._ranks.leads else skips, writes=self._ranks.leads)
         if skips and skips[0].split == "train":
             self._mark(skips, listed(sorted({skip.reason for skip in skips})), update=update)

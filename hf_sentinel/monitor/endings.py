@@ -91,6 +91,12 @@ class Endings:
         report.dataset = self.name
         return report
 
+    def with_warnings(self, report: Report) -> Report:
+        """Add to a report that will replace the run's own what that one has warned of."""
+        report.findings += [finding for finding in self.report.findings if finding.severity == "warning"]
+        report.dataset, report.model = self.name, self.report.model
+        return report
+
     def placer(self, split: str) -> Placer:
         return Placer(self._row_maps.get(split, RowMap()), partial(self._read, split), self._vocabulary)
 
@@ -191,9 +197,7 @@ class Endings:
             next=self._row_maps.get(tap.split, RowMap()).worded(advice),
         )
         report = self.report_of(seen, diagnosis)
-        report.findings += [finding for finding in self.report.findings if finding.severity == "warning"]
-        report.model = self.report.model
-        self.stop(report)
+        self.stop(self.with_warnings(report))
 
     def stop_on_gradients(self, checkpoint: str | None, *, in_time: bool = True) -> NoReturn:
         self._recorder.end("failed", NON_FINITE_GRADIENTS)
@@ -284,7 +288,7 @@ class Endings:
         unknown = Diagnosis(
             verdict="inconclusive", source_rows=[], step=recorder.step, cause=str(failure), next=next_step
         )
-        report = Report(diagnosis=unknown, status="failed")
+        report = self.with_warnings(Report(diagnosis=unknown, status="failed"))
         if self._config.diagnose and recorder.working:
             with survived("the failure could not be diagnosed"):
                 is_settled = any(found.is_final for found in in_place.values())

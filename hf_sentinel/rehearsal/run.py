@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,7 +25,7 @@ from hf_sentinel.rehearsal.resources import wait_for
 from hf_sentinel.rehearsal.scratch import Scratch
 from hf_sentinel.rehearsal.steps import Stepper
 from hf_sentinel.rehearsal.words import in_time
-from hf_sentinel.report import Check, SentinelError
+from hf_sentinel.report import Check, Finding, SentinelError
 from hf_sentinel.report.text import headline
 from hf_sentinel.rules.checkpoints.checkpoint_unloadable import CheckpointUnloadable
 from hf_sentinel.rules.checkpoints.weights_not_saved import WeightsNotSaved
@@ -146,9 +147,14 @@ class Rehearser(TrainerListener):
     def _note_preflight(self) -> None:
         attempt, journal = self._attempt(), self._journal
         journal.begin("preflight")
-        if (report := attempt.endings.report).splits:
+        report = attempt.endings.report
+        if attempt.config.on_bad_row == "skip":  # The run would have been stopped for an error that it cannot skip.
+            report = replace(report, findings=list(map(_as_skipped, report.findings)))
+        if report.splits:
             journal.progress.preflight = report
-        if has_read_training_rows(report):
+        if report.errors:
+            journal.add(Check(name="preflight", status="problem", detail=headline(report)))
+        elif has_read_training_rows(report):
             journal.passed(headline(report))
         else:
             journal.left_out(
@@ -219,3 +225,9 @@ def _print_without_our_note(error: Exception, *folders: str) -> None:
     notes = getattr(error, "__notes__", ())
     error.__notes__ = [note for note in notes if not any(folder in note for folder in folders)]
     traceback.print_exception(error)
+
+
+def _as_skipped(finding: Finding) -> Finding:
+    if finding.severity != "error":
+        return finding
+    return replace(finding, severity="warning", message=f"{finding.message} (the run skips them)")

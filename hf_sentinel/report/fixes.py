@@ -248,6 +248,8 @@ class DropLines(Fix):
 
     places: Sequence[tuple[str, int, int | None]]
     """Each has a file, the row's number in it, and its line if it has one to itself."""
+    by_folder: Collection[str] = ()
+    """These files are read as part of their folder, so their copies are written beside it."""
 
     def code(self) -> str:
         lines = []
@@ -256,10 +258,11 @@ class DropLines(Fix):
             flag, chosen = ("--drop-lines", numbers) if all(numbers) else ("--drop-rows", rows)
             stem, dot, suffixes = Path(file).name.partition(".")
             names = (f"{stem}-clean{number if number > 1 else ''}{dot}{suffixes}" for number in count(1))
-            copies = map(Path(file).with_name, names)
+            copies = map((Path(file).parent if file in self.by_folder else Path(file)).with_name, names)
             copy = next(path for path in copies if not (os.path.lexists(path) or os.path.lexists(f"{path}.changes")))
             command = ["hf-sentinel", "clean", file, flag, ",".join(map(str, chosen)), "--output", str(copy)]
-            lines += [shlex.join(command), str(Words(f"then use {copy.name} in place of {Path(file).name}"))]
+            use, move = f"use {copy.name} in place of {Path(file).name}", f"replace {file} with that copy"
+            lines += [shlex.join(command), str(Words(f"then {move if file in self.by_folder else use}"))]
         return "\n".join(lines)
 
 

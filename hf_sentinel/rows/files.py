@@ -40,6 +40,8 @@ class DataFile(NamedTuple):
     """The process is known to have read it. A file that is only named may be a copy, or one that is never used."""
     shards: tuple[str, ...] = ()
     """A download has its rows, in their own order, in these Arrow files of the cache."""
+    by_folder: bool = False
+    """Its folder was named in its place, so any file that is put beside it would be read too."""
 
 
 def data_files() -> list[DataFile]:
@@ -68,7 +70,8 @@ def distinct(files: Iterable[DataFile]) -> list[DataFile]:
     """Return each file once, under the first of its names."""
     firsts: dict[str, DataFile] = {}
     for file in files:
-        firsts.setdefault(os.path.realpath(file.shards[0] if file.shards else file.name), file)
+        first = firsts.setdefault(key := os.path.realpath(file.shards[0] if file.shards else file.name), file)
+        firsts[key] = first._replace(by_folder=first.by_folder or file.by_folder)
     return list(firsts.values())
 
 
@@ -136,8 +139,8 @@ def _named_by(words: list[str]) -> Iterator[DataFile]:
 
 def _at(path: str) -> list[DataFile]:
     path = os.path.expanduser(path)
-    paths = _entries(path) if os.path.isdir(path) else _matching(path)
-    return [DataFile(os.path.abspath(one)) for one in paths if _holds_rows(one)]
+    paths = _entries(path) if (is_folder := os.path.isdir(path)) else _matching(path)
+    return [DataFile(os.path.abspath(one), by_folder=is_folder) for one in paths if _holds_rows(one)]
 
 
 def _in_the_cache(name: str) -> list[DataFile]:

@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 COPY = "_sentinel_noting"
@@ -33,8 +33,18 @@ def _note_opened(event: str, arguments: tuple[Any, ...]) -> None:
             path, _, flags = arguments
             name = os.fsdecode(path)
             is_data = name.lower().endswith(_SUFFIXES) and not any(folder in name for folder in _LIBRARIES)
-            if is_data and not flags & (os.O_WRONLY | os.O_RDWR):
+            if is_data and not flags & (os.O_WRONLY | os.O_RDWR) and not _is_importing_a_library():
                 opened[os.path.abspath(name)] = None
+
+
+def _is_importing_a_library() -> bool:
+    """Return whether a library is being imported. What it reads then is its own, as matplotlib's list of fonts is."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    if not frame or frame.f_globals.get("__name__") == "__main__":
+        return False
+    return any(folder in frame.f_code.co_filename for folder in _LIBRARIES)
 
 
 _hook = functools.partial(_note_opened)

@@ -20,6 +20,7 @@ from hf_sentinel.contract import Contract, tasks
 from hf_sentinel.data.batches import is_array, squeezed, twice
 from hf_sentinel.data.columns import FEATURE_COLUMNS
 from hf_sentinel.messages import counted, listed
+from hf_sentinel.replay.trial import Trial
 from hf_sentinel.report.fixes import DatasetEdit, Fix, MapColumn, Setting, Words, cell, quoted
 from hf_sentinel.rules.kit import Advice, Change, Experiment, FailedBatch, SetupRule, with_columns, without_columns
 
@@ -57,9 +58,10 @@ class BatchFails(SetupRule):
 def _a_head(failed: FailedBatch, contract: Contract) -> _Cures:
     is_bare = not (contract.own_code or contract.task) and "labels" not in failed.arguments
     if is_bare and ("labels" in failed.batch or "labels" in failed.removed()):
-        change = without_columns(failed.strangers)._replace(model=_with_a_loss)
-        cause = f"{contract.model} has no head that takes labels, so it gives no loss"
-        yield change, cause, Words(f"{_TO_CLASSIFY}SequenceClassification")
+        known = without_columns(failed.strangers)
+        if failed.runner.run(Trial((), known)).failed:  # Otherwise it has a loss of its own, and a column is at fault.
+            cause = f"{contract.model} takes no labels, and gives no loss"
+            yield known._replace(model=_with_a_loss), cause, Words(f"{_TO_CLASSIFY}SequenceClassification")
 
 
 def _with_a_loss(model: Any) -> Any:

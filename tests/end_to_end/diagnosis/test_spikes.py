@@ -88,6 +88,15 @@ def test_show_lists_the_rows_of_any_step(spiked, cli):
     beyond = cli("show", spiked[0], "--step", STEPS + 1)
     assert beyond.exit_code == 2 and f"steps 1 to {STEPS}" in beyond.stderr
     assert cli("show", spiked[0], 3, "--step", 2).exit_code == 2
+    idle = cli("show", spiked[0], "--step", 2, "--max-length", 8, "--model", "m")
+    assert idle.exit_code == 2 and "--max-length" in idle.stderr and "--model" in idle.stderr
+
+
+def test_show_offers_no_flag_for_content_that_was_not_recorded(tmp_path, cli):
+    tiny.trainer(tmp_path, tiny.gpt2(), tiny.causal_rows(8), Sentinel(record="ids", excerpts=False)).train()
+    shown = cli("show", tmp_path, "--step", 1)
+    assert shown.exit_code == 0 and "train[" in shown.stdout and "--" not in shown.stdout + shown.stderr
+    assert "--all has no tokens to show" in cli("show", tmp_path, "--step", 1, "--all").stderr
 
 
 def test_the_page_links_each_mark_to_its_rows(spiked):

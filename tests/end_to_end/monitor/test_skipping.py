@@ -1,5 +1,6 @@
 """on_bad_row="skip" and "warn"."""
 
+import copy
 import os
 from collections import Counter
 
@@ -8,7 +9,7 @@ import torch
 import transformers as hf
 from datasets import Dataset
 
-from hf_sentinel import Sentinel, SentinelError
+from hf_sentinel import Report, Sentinel, SentinelError
 from tests.support import faults, replays, tiny
 from tests.support.crashes import unguarded
 from tests.support.processes import on_two_ranks
@@ -61,6 +62,53 @@ def test_a_row_that_the_collator_refuses_is_skipped(tmp_path, preflight):
     rows[9]["labels"] = None
     tiny.trainer(tmp_path, tiny.bert(), rows, Sentinel(on_bad_row="skip", preflight=preflight)).train()
     assert skipped(tmp_path) == [9]
+
+
+BROKEN = {
+    "null": lambda row: row | {"input_ids": None},
+    "null label": lambda row: row | {"labels": None},
+    "empty": lambda row: row | {"input_ids": [], "attention_mask": []},
+    "nested": lambda row: row | {"input_ids": [row["input_ids"]]},
+    "two labels": lambda row: row | {"labels": [0, 1]},
+    "short mask": lambda row: row | {"attention_mask": [1]},
+}
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        ("null", "empty", "two labels"),
+        ("null", "empty", "nested"),
+        ("empty", "null label", "short mask"),
+        tuple(BROKEN),
+    ],
+    ids=" ".join,
+)
+@pytest.mark.sampled(one_in=4)
+def test_a_batch_whose_rows_are_broken_in_different_ways_loses_only_those(tmp_path, kinds):
+    rows = tiny.class_rows(24)
+    for at, kind in enumerate(kinds, 13):
+        rows[at] = BROKEN[kind](rows[at])
+    sentinel, options = Sentinel(on_bad_row="skip", preflight=False), {"per_device_train_batch_size": 12}
+    options |= {"collator": hf.DataCollatorWithPadding(tiny.tokenizer()), "trainer_class": tiny.InOrder}
+    assert tiny.trainer(tmp_path, tiny.bert(), tuple(rows), sentinel, **options).train().global_step == 2
+    assert sorted(skipped(tmp_path)) == [
+        at for at, kind in enumerate(kinds, 13) if kind != "empty"
+    ]  # Padding mends it.
+
+
+@pytest.mark.parametrize("ending", ["crash", "too many skips"])
+def test_the_last_report_keeps_the_warnings_of_the_preflight(tmp_path, ending):
+    rows, options = tiny.class_rows(8) * 3, {"diagnose": False}
+    rows[20] = faults.poisoned(copy.deepcopy(rows[20]))
+    if ending == "too many skips":
+        options = {"on_bad_row": "skip", "max_skipped": 0}
+    with pytest.raises(Exception):  # noqa: B017
+        tiny.trainer(
+            tmp_path, faults.Classifier("raise"), rows, Sentinel(**options), trainer_class=tiny.InOrder
+        ).train()
+    report = Report.from_json((tmp_path / "_sentinel/report.json").read_text())
+    assert report.diagnosis and [one.rule for one in report.findings].count("duplicate-rows") == 1
 
 
 @pytest.mark.parametrize("preflight", [True, False])

@@ -4,6 +4,7 @@ import functools
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers as hf
@@ -11,6 +12,10 @@ import transformers as hf
 from benchmarks.public_reports.scoring import with_fix
 from benchmarks.public_reports.staging import Run, padding, seq2seq_padding, table
 from hf_sentinel import Sentinel, SentinelError, preflight
+from hf_sentinel.contract import Contract
+from hf_sentinel.replay.trial import Result, Runner
+from hf_sentinel.rules.failed_batch import MODEL, FailedBatch
+from hf_sentinel.rules.setup.batch_fails import BatchFails
 from tests.support import faults, tiny
 
 EACH_EPOCH = {"eval_strategy": "epoch"}
@@ -164,6 +169,31 @@ def test_what_is_no_sequence_of_rows_is_named_by_its_type(tmp_path, mistaken):
     run.dataset = mistaken(run.dataset)
     crashes(run, tmp_path)
     assert f"a {type(run.dataset).__name__} is indexed by name" in preflight(run.trainer(tmp_path)).gaps[0]
+    with pytest.raises(SentinelError, match=f"a {type(run.dataset).__name__} is indexed by name"):
+        run.trainer(tmp_path, Sentinel()).train()
+
+
+class OfAFrame(hf.Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset.to_dict("records"), 4, collate_fn=self.data_collator)
+
+
+def test_a_frame_that_an_own_loader_reads_is_left_to_train(tmp_path):
+    frame = pd.DataFrame(tiny.class_rows(8))
+    trainer = tiny.trainer(tmp_path, tiny.bert(), frame, Sentinel(), collator=padding(), trainer_class=OfAFrame)
+    assert trainer.train().global_step == 2
+
+
+def test_a_model_with_a_loss_of_its_own_is_not_said_to_lack_one():
+    class Passing(Runner):
+        """The batch passes once its labels are left out."""
+
+        def run(self, trial):
+            return Result()
+
+    failed = FailedBatch(split="train", stage=MODEL, error="", runner=Passing(), batch={"labels": np.zeros(4)}, rows=4)
+    causes = [one.conclusion.problem for one in BatchFails().experiments(failed, Contract(model="Own"))]
+    assert 'does not take "labels"' in causes[0] and not any("no loss" in cause for cause in causes)
 
 
 def test_a_forward_that_is_patched_with_wraps_has_limits_of_its_own(tmp_path):

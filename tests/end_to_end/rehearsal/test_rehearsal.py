@@ -445,6 +445,17 @@ def test_a_row_that_the_run_skips_is_not_rehearsed(rehearse):
     assert rehearse(script).ok
 
 
+@pytest.mark.parametrize(("mode", "stage"), [("skip", "ok"), pytest.param("warn", "problem", marks=slow)])
+def test_the_exit_code_follows_the_stages_when_the_run_goes_on_after_an_error(rehearse, mode, stage):
+    def script():
+        rows = tiny.causal_rows(200)
+        faults.poisoned(rows[150], tiny.VOCAB)
+        tiny.trainer("out", tiny.gpt2(), rows, Sentinel(on_bad_row=mode)).train()
+
+    report = rehearse(script)
+    assert (report.ok, stages(report)["preflight"], report.findings[0].rows) == (mode == "skip", stage, [150])
+
+
 def test_a_run_shorter_than_the_rehearsal_still_gets_its_late_things(rehearse):
     report = rehearse(lambda: late.trainer(max_steps=2).train())
     assert stages(report) == PASSED | {"short-batch": "unchecked", "ordinary-steps": "unchecked"}

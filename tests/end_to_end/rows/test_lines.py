@@ -82,7 +82,8 @@ def framework(layout="rows", files=("a.jsonl", "b.jsonl"), **options):
     """Train as a framework would, on both files without their first row, in reverse."""
 
     def train():
-        rows = [json.loads(line) for file in files for line in Path(file).read_text().splitlines()]
+        paths = [path for file in map(Path, files) for path in (file.iterdir() if file.is_dir() else [file])]
+        rows = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
         trainer = trainer_on(LAYOUTS[layout]([encoded(row) for row in rows[:0:-1]]), **options)
         trainer.train()
         return trainer
@@ -144,6 +145,18 @@ def test_a_replay_in_place_names_the_line_and_its_fix_lets_the_run_finish(cli, l
     command = shlex.split(report.errors[0].fix.splitlines()[0])
     assert command[:2] == ["hf-sentinel", "clean"] and cli(*command[1:]).exit_code == 0
     framework(layout, files=("a-clean.jsonl", "b.jsonl"))
+
+
+def test_the_copy_of_a_file_in_a_named_folder_is_written_beside_that_folder(cli):
+    Path("chats").mkdir()
+    write_rows("chats/a.jsonl", conversations(20, {12: BEYOND}))
+    with pytest.raises(SentinelError) as caught:
+        framework(files=["chats"])
+    *_, command, then = caught.value.report.errors[0].fix.splitlines()
+    assert cli(*shlex.split(command)[1:]).exit_code == 0 and os.listdir("chats") == ["a.jsonl"]
+    assert then.endswith("chats/a.jsonl with that copy")
+    os.replace("a-clean.jsonl", "chats/a.jsonl")
+    framework(files=["chats"])
 
 
 class Untold(hf.Trainer):

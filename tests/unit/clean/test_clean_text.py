@@ -99,6 +99,48 @@ def test_json_that_is_a_table_keeps_its_layout(cli, orient):
     assert json.loads(cleaned(cli, "d.json", saved(frame).encode())[0]) == json.loads(saved(frame.drop(1)))
 
 
+LINES = {
+    "d.csv": (["input_ids"], '"[{}]"', []),
+    "d.tsv": (["text\tinput_ids"], "w5\t[{}]", []),
+    "d.jsonl": ([], '{{"input_ids": [{}]}}', []),
+    "d.json": (["["], '{{"input_ids": [{}]}},', ['{"input_ids": [9]}', "]"]),
+}
+
+
+@pytest.mark.parametrize("name", LINES)
+@pytest.mark.parametrize("ends", [["\r\n"], ["\r"], ["\n", "\r\n"]], ids=["CRLF", "CR", "mixed"])
+@pytest.mark.parametrize("has_a_final_end", [True, False])
+def test_a_kept_or_repaired_line_keeps_its_own_end(cli, name, ends, has_a_final_end):
+    def written(*cells):
+        before, row, after = LINES[name]
+        lines = [*before, *(cell and row.format(cell) for cell in cells), *after]
+        text = "".join(line + ends[at % len(ends)] for at, line in enumerate(lines) if line)
+        return (text if has_a_final_end else text.rstrip()).encode()
+
+    long, cut = "1, 2, 3, 4, 5, 6", "1, 2, 3, 4"
+    copy, _ = cleaned(cli, name, written(5, long, 6, 100, 100, 7, long), "--repair")
+    assert copy == written(5, cut, 6, None, None, 7, cut)
+
+
+def test_a_line_of_plain_text_keeps_its_own_end(cli):
+    Path("d.txt").write_bytes(b"one\r\ntwo\nthree\r\n\r\nfive\nsix")
+    assert cli("clean", "d.txt", "--drop-lines", 2, "-o", "copy.txt").exit_code == 0
+    assert Path("copy.txt").read_bytes() == b"one\r\nthree\r\n\r\nfive\nsix"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("indent", [None, 2, "\t"])
+def test_json_that_is_a_table_keeps_its_line_ends(cli, indent, end):
+    def written(*ids):
+        return (
+            (json.dumps({"input_ids": [[one] for one in ids], "text": list(map(str, ids))}, indent=indent) + "\n")
+            .replace("\n", end)
+            .encode()
+        )
+
+    assert cleaned(cli, "d.json", written(5, 100, 6))[0] == written(5, 6)
+
+
 def test_every_line_is_accounted_for(cli):
     _, said = cleaned(cli, "d.csv", stored("d.csv", [5, 100, 6]))
     assert "  11 lines: 4 kept, 2 dropped, 5 of header or blank copied; row 1 had 2 lines\n" in said

@@ -194,6 +194,9 @@ def test_a_typo_gets_a_suggestion(cli, words, meant):
 def test_rules_are_listed_and_explained(cli, monkeypatch, width):
     monkeypatch.setenv("COLUMNS", str(width))
     listing = cli("rules").stdout
+    heads = [line for line in listing.splitlines() if not line.startswith(" ")]
+    assert {line.split()[1] for line in heads} == {"error", "warning"}
+    assert len({line.index(" " + line.split()[1]) for line in heads}) == 1
     assert max(map(len, listing.splitlines())) <= width
     assert all(rule["rule"] in listing for rule in json.loads(cli("rules", "--format", "json").stdout))
     assert cli("rules", "empty-row").stdout.startswith("empty-row (at most: error)\n\nA row has no tokens")

@@ -68,18 +68,25 @@ def test_a_download_is_read_from_the_cache_under_its_name(tmp_path, noted, monke
 
 
 SCRIPT = """
-import json, pathlib
+import json, pathlib, sys
 from hf_sentinel.rows.files import data_files, nothing_noted
 pathlib.Path("config.json").write_text("{}"), open("written.jsonl", "w"), open("config.json"), open(0)
 pathlib.Path("data/b.json").read_text()
 with nothing_noted():
     open("data/unused.jsonl")
-open(b"c.jsonl")
+sys.path.append("site-packages")
+import plots
+plots.load(b"c.jsonl")
 print(json.dumps([file.name for file in data_files()]))
 """
 
 
-def test_a_supervised_command_notes_the_data_that_it_opens(tmp_path):
+def test_a_supervised_command_notes_the_data_that_it_opens_and_not_a_librarys_own(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/plots.py").write_text("open('fontlist.json')\ndef load(name): open(name)")
+    (tmp_path / "fontlist.json").write_text(
+        '{"_version": 390, "afmlist": [{"fname": "a"}], "ttflist": [{"fname": "b"}]}'
+    )
     with Job.new() as job:
         variables = job.prepare(Plan(command=[]))
         done = subprocess.run([sys.executable, "-c", SCRIPT], env=variables, capture_output=True, check=True, input=b"")
