@@ -1,5 +1,7 @@
 """Locates the cache, and writes and deletes files so that no reader sees half of one."""
 
+import errno
+import mmap
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -8,6 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+PROBE = ".probe-"
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def cache_dir() -> Path:
@@ -38,6 +42,41 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def append(path: Path, content: bytes) -> None:
+    """Add to a file. An object store cannot do that, so there the file is written anew."""
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError as error:
+        if error.errno in _FULL or (path.exists() and not os.access(path, os.W_OK)):
+            raise
+        content = path.read_bytes() + content if path.exists() else content
+        with suppress(OSError):  # Some refuse to overwrite, and others to delete.
+            path.unlink()
+        path.write_bytes(content)
+
+
+def is_like_a_disk(folder: Path) -> bool:
+    """Tell whether a file here can be overwritten in place, read while it is open, mapped and renamed."""
+    first = folder / f"{PROBE}{os.urandom(4).hex()}"
+    second = first.with_suffix(".renamed")
+    try:
+        with first.open("xb", buffering=0) as file:
+            file.write(b"old")
+            file.seek(0)
+            file.write(b"new")
+            is_seen = first.read_bytes() == b"new"
+        with first.open("rb") as stored:
+            mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_READ).close()
+        first.replace(second)
+        return is_seen
+    except (OSError, ValueError) as error:
+        return getattr(error, "errno", None) in _FULL
+    finally:
+        delete(first)
+        delete(second)
 
 
 def delete(path: Path) -> None:

@@ -10,6 +10,7 @@ import xxhash
 from hf_sentinel.data.base import RowFields as Content
 from hf_sentinel.data.objects import portable
 from hf_sentinel.diagnosis.blamed_rows import BlamedRows, by_column
+from hf_sentinel.files import append
 from hf_sentinel.messages import InputError
 from hf_sentinel.report import Report
 
@@ -40,8 +41,8 @@ def remember(report: Report, folder: Path, contents: BlamedRows) -> None:
     sources = None
     with suppress(InputError):
         sources = report.bad_rows(found.split, source=True)
-    with suppress(OSError), open(folder / _FILE, "ab") as file:  # The folder may be someone else's.
-        file.write(msgspec.json.encode(Conviction(found.verdict, found.split, rows, sources)) + b"\n")
+    with suppress(OSError):  # The folder may be someone else's.
+        append(folder / _FILE, msgspec.json.encode(Conviction(found.verdict, found.split, rows, sources)) + b"\n")
 
 
 def stored(folder: Path, split: str) -> list[Conviction]:

@@ -47,7 +47,7 @@ class Content:
                 moving.publish(self._attempt)
                 moving.publish_report(recorder.folder)
                 moving.keep_the_cap()
-            if tells and self._holds_rows and not self._site.passing:
+            if tells and self._holds_rows and not (self._site.passing or places.stays_cached(self._attempt)):
                 log.info(
                     "%s holds rows of your data, for the diagnosis. Leave it out of any upload until a run has "
                     "finished there.",

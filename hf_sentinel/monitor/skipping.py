@@ -9,6 +9,7 @@ import torch
 
 from hf_sentinel.data.base import RowFields
 from hf_sentinel.data.columns import IGNORED
+from hf_sentinel.files import append
 from hf_sentinel.loading.loader import Collator, Row, copy_of
 from hf_sentinel.messages import listed, log, survived
 from hf_sentinel.monitor.note import BatchNote
@@ -135,5 +136,4 @@ class SkipLog:
         if skips:
             with survived(f"skipped rows {[skip.row for skip in skips]} could not be written to {self.path}"):
                 self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with self.path.open("a") as file:
-                    file.writelines(json.dumps(skip.entry()) + "\n" for skip in skips)
+                append(self.path, "".join(json.dumps(skip.entry()) + "\n" for skip in skips).encode())

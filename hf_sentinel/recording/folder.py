@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hf_sentinel.files import write_atomically
-from hf_sentinel.messages import InputError
+from hf_sentinel.messages import InputError, first_line, printable
 from hf_sentinel.recording import formats, places
 from hf_sentinel.recording.record import Record
 from hf_sentinel.report import Report, secrets
@@ -46,9 +46,9 @@ class RunFolder:
         """Make the run folder, and in it the `home` of an attempt. With `hidden`, git ignores a new run folder."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds training data.
         if (hidden or self.path.name == NAME) and not any(self.path.iterdir()):
-            (self.path / formats.GITIGNORE).write_text("*\n")
+            _hide_from_git(self.path)
         places.make_private(home)
-        (home / formats.GITIGNORE).write_text("*\n")
+        _hide_from_git(home)
 
     def attempts(self) -> list[Path]:
         """Return the attempts, oldest first, by their paths in this folder. `places` tells where each really lies."""
@@ -76,7 +76,9 @@ class RunFolder:
         copies = [self.path / formats.REPORT] * (latest and self.may_hold_a_report)
         if whole.parent != attempt:
             report = report.without_content()
-            copies = [attempt / formats.REPORT, *copies] if attempt.is_dir() else []
+            copies = (
+                [attempt / formats.REPORT, *copies] if attempt.is_dir() and not places.stays_cached(attempt) else []
+            )
         for path in copies:
             write_atomically(path, report.to_json().encode())
         return copies[-1] if copies and whole.parent == attempt else whole
@@ -85,6 +87,11 @@ class RunFolder:
         """Keep a report in the cache, as the latest attempt of this folder. The folder is neither made nor changed."""
         places.claim(attempt := self.path / self.new_attempt_name())
         return self.save(report, attempt)
+
+
+def _hide_from_git(folder: Path) -> None:
+    with suppress(FileExistsError, PermissionError), (folder / formats.GITIGNORE).open("x") as file:
+        file.write("*\n")  # An object store may refuse this while another rank does the same.
 
 
 def attempt_at(path: Path) -> Path:
@@ -112,6 +119,9 @@ def records_of(attempt: Path) -> list[Record]:
         except InputError as error:
             problem = error
     if not records:
+        with suppress(OSError):
+            where = printable(first_line((attempt / places.NOTE).read_text(errors="replace")))
+            problem = InputError(f"{attempt} has no record on this machine. {where} Run this command there.")
         raise problem
     return sorted(records, key=lambda record: record.meta.rank)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hf_sentinel.files import delete, replacing, size_on_disk, write_atomically
+from hf_sentinel.files import PROBE, delete, replacing, size_on_disk, write_atomically
 from hf_sentinel.recording import formats, places, publishable
 from hf_sentinel.recording.folder import RunFolder, living
 
@@ -91,6 +91,8 @@ class ContentMove:
 
 def publish(attempt: Path) -> None:
     """Give the run folder those files of an attempt that hold no content, from wherever they lie."""
+    if places.stays_cached(attempt):
+        return
     with suppress(OSError):
         RunFolder(attempt.parent).create(attempt)
         (attempt / places.NOTE).write_text(_NOTE)
@@ -183,7 +185,7 @@ def _entries(home: Path) -> Iterator[Path]:
             if path.name.startswith("rank-") and path.is_dir():
                 with suppress(OSError):
                     yield from list(path.iterdir())
-            elif path.name != places.NOTE and not path.name.startswith(("checkpoint-", places.CLAIM)):
+            elif path.name != places.NOTE and not path.name.startswith(("checkpoint-", places.CLAIM, PROBE)):
                 yield path
 
 

@@ -19,6 +19,8 @@ NOTE = "private.txt"
 """An attempt that has this file in the run folder must get no more content there."""
 CLAIM = "for-"
 """A file with this prefix says which run folder an attempt in the cache belongs to."""
+_STAYS = f"{CLAIM}good"
+"""An attempt that has this file in the cache is on a mount that can hold no record, and so stays where it is."""
 
 
 def private_records() -> Path:
@@ -86,6 +88,16 @@ def claim(attempt: Path) -> None:
     """Have an attempt that lies only in the cache count as one of its run folder."""
     make_private(cached(attempt))
     (cached(attempt) / _claim_of(attempt.parent)).touch()
+
+
+def keep_cached(attempt: Path) -> None:
+    """Have all files of an attempt lie in the cache, also after it has ended."""
+    make_private(cached(attempt))
+    (cached(attempt) / _STAYS).touch()
+
+
+def stays_cached(attempt: Path) -> bool:
+    return os.path.exists(cached(attempt) / _STAYS)
 
 
 def release(attempt: Path) -> None:

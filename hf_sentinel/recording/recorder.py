@@ -20,7 +20,7 @@ from hf_sentinel import process
 from hf_sentinel.failure import Failure
 from hf_sentinel.files import write_atomically
 from hf_sentinel.frameworks import current_launch
-from hf_sentinel.messages import InputError, warn_of_fault
+from hf_sentinel.messages import InputError, log, warn_of_fault
 from hf_sentinel.recording import formats, places, slurm, status, trust
 from hf_sentinel.recording.codec import Marked
 from hf_sentinel.recording.formats import Command, Ending, Meta, Phase, RecordedBatch, RecordedWindow, summary
@@ -30,6 +30,7 @@ from hf_sentinel.recording.room import Room
 from hf_sentinel.recording.site import Site
 from hf_sentinel.recording.stacks import StackDumps
 from hf_sentinel.report import Report, secrets
+from hf_sentinel.report.text import shell_word
 
 F = TypeVar("F", bound=Callable[..., None])
 DEFAULT_RECORD_BYTES = 128 << 20
@@ -92,6 +93,12 @@ class Recorder:
         secrets.note_the_environment()
         self.path = self.site.open(self.attempt) / self.path.name
         self.path.mkdir(mode=0o700)
+        if places.stays_cached(self.attempt) and not self._rank:
+            log.warning(
+                "%s cannot rename, map or overwrite files as a disk does, so the record is in %s on %s; "
+                "`hf-sentinel diagnose %s` finds it there",
+                self.folder.path, self.path.parent, socket.gethostname(), shell_word(self.folder.output_dir),
+            )  # fmt: skip
         self.room = Room(self.path, self.site.checkpoint_bytes, self.site.output)
         self.capacity = self.room.for_a_ring(self.capacity, facts["ranks"])
         self.step = facts.get("first_step", 0) + 1
@@ -260,7 +267,7 @@ class Recorder:
     @_harmless
     def _return_to_the_run_folder(self) -> None:
         """Write to the run folder from now on, since another rank may be removing the shelter."""
-        if self.path.parent != self.attempt:
+        if self.path.parent != self.attempt and not places.stays_cached(self.attempt):
             self.path = self.attempt / self.path.name
             places.make_private(self.path)
 

@@ -1,11 +1,13 @@
 """Decides where an attempt is recorded, and what is taken out of its output folder when it ends."""
 
 import os
+import socket
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hf_sentinel.files import delete, is_like_a_disk
 from hf_sentinel.recording import formats, moving, places
 from hf_sentinel.recording.folder import RunFolder, living
 from hf_sentinel.recording.moving import ContentMove
@@ -34,7 +36,14 @@ class Site:
         # Git and the Hub would ignore the model too, if the run folder is the output folder or lies above it.
         holds_output = self.output and self.output.resolve().is_relative_to(self.folder.path.resolve())
         self.folder.create(home, hidden=not holds_output)
-        return home
+        if is_like_a_disk(home):
+            return home
+        places.keep_cached(attempt)
+        with suppress(OSError):  # Another rank may have been first.
+            places.make_private(attempt)
+            with (attempt / places.NOTE).open("x") as note:
+                note.write(f"It is in hf-sentinel's cache on {socket.gethostname()}, as this mount cannot hold it.\n")
+        return places.cached(attempt)
 
     @property
     def _within_output(self) -> Path | None:
@@ -74,6 +83,8 @@ class Site:
     def withdraw(self, attempt: Path, at_work: Collection[Path]) -> ContentMove:
         """Take the attempt's content out after a stop before step 1, and all of its files if it is alone there."""
         move, alone = ContentMove(self.output or self.folder.path), self._is_alone(attempt)
+        if alone:
+            delete(attempt / places.NOTE)
         move.take(attempt, but=at_work, leaving_nothing=alone)
         if alone:
             (self.folder.path / formats.REPORT).unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 PROGRAMS = ["unshare", "nsenter", "ip", "munged", "slurmctld", "slurmd", "sbatch"]
-NEEDS = "root on Linux, and Debian's packages iproute2, munge, slurmctld, slurmd and slurm-client"
+NEEDS = "root on Linux, and Debian's packages iproute2, munge, slurmctld, slurmd, slurm-client and python3-fusepy"
 ADDRESSES = {"head": "10.77.0.1", "alpha": "10.77.0.2", "bravo": "10.77.0.3"}
 NODES = ["alpha", "bravo"]
 PATIENCE = 400
