@@ -1,5 +1,6 @@
 """Runs that are told to end with SIGTERM, outside Slurm."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import pytest
 import transformers as hf
 
 from hf_sentinel import diagnose
+from hf_sentinel.recording import slurm
 from tests.support import faults
 from tests.support.interrupted import STEPS, jit_trainer, trainer_that_waits
 from tests.support.processes import in_child, on_two_ranks
@@ -56,6 +58,48 @@ def test_a_checkpoint_that_was_being_written_over_is_not_named(terminated, tmp_p
     finally:
         shutil.rmtree(terminated / "checkpoint-8")
         shutil.move(moved, terminated)
+
+
+@pytest.mark.parametrize(
+    ("left", "lines", "now", "verdict"),
+    [
+        (5000, [("JOB", 0, " DUE TO PREEMPTION")], None, "preempted"),
+        (5000, [("STEP", 0, "")], ("RUNNING", "None", 0), "preempted"),
+        (5000, [("STEP", 0, "")], None, "terminated"),
+        (5000, [("JOB", -3600, " DUE TO PREEMPTION"), ("JOB", 0, "")], None, "terminated"),
+        (5000, [("JOB", 0, " DUE TO NODE FAILURE, SEE SLURMCTLD LOG")], None, "terminated"),
+        (5000, None, ("COMPLETING", "TimeLimit", None), "time-limit"),
+        (-20, None, None, "time-limit"),
+        (100, [("STEP", 0, "")], None, "time-limit"),
+        (100, [("JOB", 0, "")], ("RUNNING", "None", None), "time-limit"),
+        (100, [("JOB", 0, "")], ("COMPLETING", "None", None), "terminated"),
+        (100, [], ("RUNNING", "None", None), "terminated"),
+        (100, None, ("CANCELLED", "None", None), "terminated"),
+        (100, None, None, "terminated"),
+    ],
+)
+def test_under_slurm_only_its_own_word_gives_a_reason(terminated, tmp_path, monkeypatch, left, lines, now, verdict):
+    """The signal came `left` seconds before the limit. `now` has the state, reason and time of pre-emption."""
+    (rank,) = shutil.copytree(terminated / "_sentinel", tmp_path / "_sentinel").glob("attempt-*/rank-0")
+    (rank.parent / "report.json").unlink(missing_ok=True)
+    moment, meta = int((rank / "terminated.txt").stat().st_mtime), json.loads((rank / "meta.json").read_text())
+    start, end = moment - 9000, moment + left
+    meta |= {"slurm": {"job": 7, "start": start, "end": end}, "started": start, "host": "elsewhere"}
+    (rank / "meta.json").write_text(json.dumps(meta))
+    if lines is not None:
+        (rank / "slurm.txt").write_text(f"7|RUNNING|None|{start}|{end}|N/A|{tmp_path}|%x-%j.out|\n")
+        with open(tmp_path / "job-7.out", "w") as log:
+            for what, later, why in lines:
+                when = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(moment + later))
+                print(f"slurmstepd: error: *** {what} 7 ON alpha CANCELLED AT {when}{why} ***", file=log)
+    if now:
+        state, reason, preempted = now
+        ends = end if state == "RUNNING" else moment
+        now = slurm.JobFacts(state, reason, start, ends, 0 if preempted is None else moment + preempted, "")
+    monkeypatch.setattr(slurm, "ask", lambda _: now)
+    assert answer(tmp_path)[:2] == ("interrupted", verdict)
+    now = None  # The controller has forgotten the job.
+    assert answer(tmp_path)[:2] == ("interrupted", verdict)
 
 
 @with_jit
