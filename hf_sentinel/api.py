@@ -169,20 +169,23 @@ def _chosen(splits: Mapping[str, T], names: Iterable[str]) -> Mapping[str, T]:
     return {name: splits[name] for name in names} or splits
 
 
-def diagnose(output_dir: str | os.PathLike[str], *, rerun: bool = False, trust: bool = False) -> Report:
+def diagnose(
+    output_dir: str | os.PathLike[str], *more_dirs: str | os.PathLike[str], rerun: bool = False, trust: bool = False
+) -> Report:
     """Say how the latest run in a folder ended, and why it failed or spiked, from its files alone.
 
     Args:
         output_dir: The run's output folder, its run folder, or one attempt in that.
+        more_dirs: The same run's folders from machines that share no disk, in any order.
         rerun: If no verdict is proven, run the recorded command again up to the failing step.
         trust: Load a record that another user wrote. This runs their code.
     """
     from hf_sentinel.diagnosis.post_mortem import examine
     from hf_sentinel.diagnosis.spikes.answers import explain_spikes
-    from hf_sentinel.recording.folder import attempt_at
+    from hf_sentinel.recording.folder import attempts_at
 
-    attempt = attempt_at(Path(output_dir))
-    report = examine(attempt, trust=trust)
+    attempt, *copies = attempts_at([Path(folder) for folder in (output_dir, *more_dirs)])
+    report = examine(attempt, *copies, trust=trust)
     if rerun and report.diagnosis and report.diagnosis.verdict == "inconclusive":
         from hf_sentinel.supervisor.rerun import run_again
 

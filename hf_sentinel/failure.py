@@ -14,7 +14,7 @@ Kind = Literal[
     "index", "shape", "non-finite", "memory", "signal", "hang",
     "device",  # an assert or fault on the accelerator, whose text does not say which operation
     "killed",  # the process ended and left no trace of why
-    "peer",  # this rank only noticed that another one had gone
+    "peer",  # this rank only waited for another one, or noticed that it had gone
     "other",
 ]  # fmt: skip
 
@@ -22,7 +22,8 @@ Kind = Literal[
 _PATTERNS: list[tuple[Kind, str]] = [
     ("device", r"device-side assert triggered|cudaErrorAssert|hipErrorAssert|HSA_STATUS_ERROR_EXCEPTION"),
     ("memory", r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|bad_alloc"),
-    ("peer", r"Connection (closed|reset) by peer|gloo/transport|remote process exited|DistNetworkError"),
+    ("peer", r"Connection closed by peer|gloo[/\\]transport|remote process exited|Dist(Network|Store)Error"),
+    ("peer", r"Watchdog caught collective operation timeout|NCCL communicator was aborted"),
     # An assert shows as whichever call meets the dead device next. These have other causes too.
     ("device", r"illegal memory access|unspecified launch failure|misaligned address|an illegal instruction"),
     ("device", r"Invalid access of peer GPU memory"),

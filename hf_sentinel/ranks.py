@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import socket
 import sys
 import threading
 import time
@@ -34,6 +35,8 @@ class Ranks:
         self._group: ProcessGroupGloo | None = None
         self._tried = False
         self._meeting = next(_meetings) if store else 0
+        if store:
+            store.append(self._key("hosts"), f"{rank} {socket.gethostname()}\n")
         self._arrival = store.add(self._key("arrived"), 1) if store else 1
 
     @classmethod
@@ -79,6 +82,20 @@ class Ranks:
     def share(self) -> tuple[int, int]:
         """This rank's place among those that it is connected to, and their number."""
         return (self.rank, self.size) if self.connected else (0, 1)
+
+    def hosts(self) -> dict[int, str]:
+        """Return the machine of each rank that has announced itself. This never waits for another rank."""
+        with suppress(RuntimeError):  # The store has gone with its machine.
+            lines = self._store.get(self._key("hosts")).decode().splitlines() if self._store else ()
+            return {int(rank): host for rank, _, host in (line.partition(" ") for line in lines)}
+        return {}
+
+    def collectives(self) -> int | None:
+        """Return how many collectives this rank has begun among all ranks, or None if the backend does not tell."""
+        with suppress(AttributeError, RuntimeError):
+            ours, world = self._group, sys.modules["torch.distributed"].group.WORLD
+            return world._get_sequence_number_for_group() + (ours._get_sequence_number_for_group() if ours else 0)
+        return None
 
     def agree(self, key: str, proposal: str) -> str:
         """Return the proposal of the first rank that asked under this key. This never waits for another rank."""

@@ -20,10 +20,12 @@ class BlamedRows:
     def read(self, split: str, rows: Collection[int]) -> dict[int, Content]:
         """Return the rows as the trainer stores them. A row that cannot be reached is left out."""
         found = self._from_dataset(self._datasets.get(split), rows) if rows else {}
-        missing = set(rows).difference(found)
-        for batch in (batch for record in self._records for batch in record.batches.values()) if missing else ():
-            if batch.split == split and missing.intersection(batch.ids or ()):
-                found |= {row: content for row, content in zip(batch.ids or (), recorded_rows(batch)) if row in missing}
+        for record in self._records:
+            if not (missing := set(rows).difference(found)):
+                break
+            for batch in record.batches.values():
+                if batch.split == split and missing.intersection(batch.ids or ()):
+                    found |= {row: one for row, one in zip(batch.ids or (), recorded_rows(batch)) if row in missing}
         return {row: by_column(content) for row, content in found.items() if content is not None}
 
     def _from_dataset(self, dataset: object, rows: Collection[int]) -> dict[int, object]:

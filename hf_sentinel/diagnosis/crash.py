@@ -1,20 +1,46 @@
 """What went wrong in a run, as a value."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 from hf_sentinel.failure import Failure, Kind
 from hf_sentinel.recording.formats import RecordedBatch
 from hf_sentinel.recording.record import Record
 from hf_sentinel.replay.trial import Result
 
+_LATE_BATCHES = 8
+_IN_A_STEP = ("forward", "backward", "optimizer", "evaluation", "step")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Crash:
     record: Record
     failure: Failure
-    step: int
-    in_flight: list[RecordedBatch]
-    """The batches that may have caused it, in the order in which to try them."""
+    known: Literal["rank", "host", "nothing"] = "rank"
+    """This much is certain about where the job failed first: on this rank, on its machine, or perhaps elsewhere."""
+
+    @property
+    def step(self) -> int:
+        return self.record.status.step
+
+    @cached_property
+    def in_flight(self) -> list[RecordedBatch]:
+        """Return the batches that may have caused it, in the order in which to try them."""
+        record, failure, status = self.record, self.failure, self.record.status
+        recorded = [batch for number, batch in sorted(record.batches.items()) if number > 0]
+        if recorded and recorded[-1].failed and failure.kind != "device":
+            return recorded[-1:]
+        begun = [batch for batch in recorded if batch.number <= status.batch]
+        # Kernels run behind the host, and corrupted memory fails when it is next used.
+        if failure.kind == "device" or (failure.kind in ("signal", "killed") and record.ending is None):
+            late = [
+                b for b in begun if (b.split == "train" and b.step >= status.step - 1) or b in begun[-_LATE_BATCHES:]
+            ]
+            return late if failure.kind == "device" else late[::-1]
+        if status.phase == "optimizer":
+            return [batch for batch in begun if batch.step == status.step and batch.split == "train"]
+        return [batch for batch in begun[-1:] if batch.number == status.batch and status.phase in _IN_A_STEP]
 
     @property
     def kind(self) -> Kind:
@@ -22,7 +48,7 @@ class Crash:
 
     @property
     def raised(self) -> bool:
-        return self.record.ending is not None
+        return self.record.ending is not None and self.kind != "hang"
 
     @property
     def checkpoint(self) -> str | None:

@@ -1,7 +1,7 @@
 """Explaining one crash from its record."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
@@ -48,13 +48,15 @@ class Explainer:
             if found.verdict == "not-reproduced" and live.recurred:
                 self.evidence.append("on the live model the step did fail again, so the data is not cleared")
                 found = Conclusion("inconclusive")
+            if found.verdict == "not-reproduced" and self._crash.known != "rank":
+                found = Conclusion("inconclusive")  # Another rank's rows may be at fault.
             is_vague = found.verdict in ("inconclusive", "bad-setup") and not found.cause
             if not (live.conclusion and is_vague):
                 return found
         self.evidence += live.evidence
         return live.conclusion
 
-    def diagnosis(self, found: Conclusion, row_maps: Mapping[str, RowMap], last_evidence: Sequence[str]) -> Diagnosis:
+    def diagnosis(self, found: Conclusion, row_maps: Mapping[str, RowMap]) -> Diagnosis:
         """Return the diagnosis for a conclusion, with the trainer's row numbers."""
         crash, record, failure, batch = self._crash, self._record, self._crash.failure, found.batch
         split, unproven = (batch or record.status).split, found.verdict in ("inconclusive", "not-reproduced")
@@ -74,7 +76,7 @@ class Explainer:
             rank=record.meta.rank,
             cause=str(cause),
             quoted=cause.quoted,
-            evidence=[*self.evidence, *last_evidence],
+            evidence=list(self.evidence),
             next=row_maps.get(split, RowMap()).worded(advice),
             column=shown.column if shown else None,
             position=shown.examples[0].position if shown else None,
@@ -194,7 +196,8 @@ class Explainer:
         self._trusted = own or self._trust_capsule
         if not self._trusted:
             self.evidence.append(
-                "the recorded model is not signed with your key (another user's, or damaged), so it was not loaded"
+                "the recorded model is not signed with your key (another user's or machine's, or damaged), "
+                "so it was not loaded"
             )
         return content if self._trusted else None
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_sentinel.checkpoints import files
-from hf_sentinel.diagnosis.first_crash import first_crashes
+from hf_sentinel.diagnosis.first_crash import failure_of, first_crashes
 from hf_sentinel.frameworks import as_launched
 from hf_sentinel.messages import counted, listed
 from hf_sentinel.recording import formats, slurm
@@ -42,9 +42,14 @@ def report_on_interruption(records: list[Record], stored: Report | None = None) 
     sender = _Sender(earlier.verdict, earlier.cause) if earlier and earlier.verdict in INTERRUPTIONS else None
     if not sender or sender.verdict == "terminated":
         sender = _by_slurm(first, records[0]) or sender
+    crashes = first_crashes(records)
+    is_scheduled = sender and sender.verdict != "terminated" and len(told) == len(records)
+    if any(crash.kind == "hang" for crash in crashes) and not is_scheduled:
+        return None
     if not sender:
         # A launcher also sends SIGTERM, after a rank has failed or has given up waiting for another.
-        if (absent and first_crashes(records)) or any(_broke_down_before(first, record) for record in records):
+        may_have_failed = any(absent or not crash.failure.from_outside for crash in crashes)
+        if may_have_failed or any(_broke_down_before(first, record) for record in records):
             return None
         sender = _unknown_sender(first, bool(absent))
     step, checkpoint, evidence = _last_whole_checkpoint(records)
@@ -58,7 +63,8 @@ def report_on_interruption(records: list[Record], stored: Report | None = None) 
         verdict=sender.verdict,
         source_rows=[],
         step=first.status.step,
-        rank=first.meta.rank if len(told) < len(records) else 0,
+        rank=first.meta.rank if len(told) < len(records) or first.meta.ranks == 1 else None,
+        host=first.meta.host if len(told) < len(records) else None,
         cause=sender.cause,
         evidence=["no recorded rank failed by itself", *evidence],
         next=next_step,
@@ -76,7 +82,7 @@ def _only_obeyed(record: Record) -> bool:
     """Tell whether a rank has done no more than end on the signal, or lose the ranks that did."""
     if record.ending and not record.ending.failure:
         return record.ending.state == "finished" or (record.ending.state == "interrupted" and bool(record.told_to_end))
-    return record.alive or all(crash.failure.from_outside for crash in first_crashes([record]))
+    return record.alive or not (failure := failure_of(record)) or failure.from_outside
 
 
 def _broke_down_before(first: Record, record: Record) -> bool:

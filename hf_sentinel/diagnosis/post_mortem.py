@@ -12,6 +12,7 @@ from hf_sentinel.checking.observation import Observation
 from hf_sentinel.checking.reporter import report_of
 from hf_sentinel.data.objects import whole_row
 from hf_sentinel.diagnosis import convictions, verdicts
+from hf_sentinel.diagnosis.attribution import attributed, coverage
 from hf_sentinel.diagnosis.blamed_rows import BlamedRows
 from hf_sentinel.diagnosis.crash import Crash
 from hf_sentinel.diagnosis.explainer import Explainer
@@ -22,7 +23,7 @@ from hf_sentinel.diagnosis.other_rows import stored_datasets
 from hf_sentinel.diagnosis.verdicts import InPlace
 from hf_sentinel.frameworks import as_launched
 from hf_sentinel.hosts.worker import kept_warm
-from hf_sentinel.messages import listed, survived
+from hf_sentinel.messages import survived
 from hf_sentinel.recording import places
 from hf_sentinel.recording.folder import RunFolder, records_of, stored_report
 from hf_sentinel.recording.record import Record
@@ -34,38 +35,49 @@ from hf_sentinel.rows.row_map import RowMap
 AUTOMATIC_SECONDS = 55
 """Inside the crashed process, with room for the machine checks within a minute."""
 MANUAL_SECONDS = 900
+_NO_TIME = 0.001
 
 
-def examine(attempt: Path, *, trust: bool = False, seconds: float = MANUAL_SECONDS) -> Report:
-    """Return an attempt's report from its files alone. A verdict that is already proven is not proven again."""
-    if (stored := stored_report(attempt)) and not places.matching(attempt, "rank-*"):
+def examine(attempt: Path, *copies: Path, trust: bool = False, seconds: float = MANUAL_SECONDS) -> Report:
+    """Return an attempt's report from its files alone. A verdict that is already proven is not proven again.
+
+    `copies` are the same attempt's folders from machines that share no disk.
+    """
+    reports = [report for one in (attempt, *copies) if (report := stored_report(one))]
+    stored = min(reports, key=lambda report: not _is_proven(report), default=None)
+    if stored and not any(places.matching(one, "rank-*") for one in (attempt, *copies)):
         return stored
     if stored and stored.diagnosis and stored.diagnosis.reproducer:
         stored.diagnosis = replace(stored.diagnosis, reproducer=str(places.found(Path(stored.diagnosis.reproducer))))
-    records = records_of(attempt)
+    records = records_of(attempt, *copies)
     if alive := still_running(records):
-        status = alive[0].status
-        return Report(
-            status="running",
-            notes=[f"process {alive[0].meta.pid} on {alive[0].meta.host} is at step {status.step} ({status.phase})"],
-        )
-    if stored and stored.diagnosis and stored.diagnosis.verdict not in ("inconclusive", *INTERRUPTIONS):
-        return stored
-    if report := report_on_interruption(records, stored):
-        return _saved(report, attempt)
-    if not first_crashes(records):
+        meta, status = alive[0].meta, alive[0].status
+        notes = [f"process {meta.pid} on {meta.host} is at step {status.step} ({status.phase})"]
+        report = Report(status="running", notes=notes)
+    elif stored and _is_proven(stored):
+        report = stored
+    elif interrupted := report_on_interruption(records, stored):
+        report = _saved(interrupted, attempt, *copies)
+    elif not first_crashes(records):
         report = stored or Report()
         report.status = records[0].ending.state if records[0].ending else None
-        return report
-    with as_launched(records[0].meta.launch):
-        return _saved(judge(records, seconds=seconds, trust=trust, thorough=True), attempt)
-
-
-def _saved(report: Report, attempt: Path) -> Report:
-    folder = RunFolder(attempt.parent)
-    with suppress(OSError):  # The folder may be someone else's.
-        folder.save(report, attempt, latest=attempt == folder.attempts()[-1])
+    else:
+        with as_launched(records[0].meta.launch):
+            report = _saved(judge(records, seconds=seconds, trust=trust, thorough=True), attempt, *copies)
+    report.notes += coverage(records)
     return report
+
+
+def _saved(report: Report, *attempts: Path) -> Report:
+    for attempt in attempts:
+        folder = RunFolder(attempt.parent)
+        with suppress(OSError):  # The folder may be someone else's.
+            folder.save(report, attempt, latest=attempt == folder.attempts()[-1])
+    return report
+
+
+def _is_proven(report: Report) -> bool:
+    return report.diagnosis is not None and report.diagnosis.verdict not in ("inconclusive", *INTERRUPTIONS)
 
 
 def judge(
@@ -87,7 +99,7 @@ def judge(
     explained = []
 
     def reach() -> Mapping[str, object]:
-        return stored_datasets(records[0], trusted=trust) if datasets is None else datasets
+        return stored_datasets(crash.record, trusted=trust) if datasets is None else datasets
 
     def live(crash: Crash) -> InPlace:
         return in_place.get(crash.record.meta.rank) or InPlace()
@@ -95,24 +107,21 @@ def judge(
     crashes.sort(key=lambda crash: (not crash.failure.hardware, not live(crash).is_final, not live(crash).recurred))
     with kept_warm():
         for crash in crashes:
-            left = seconds and max(deadline - time.monotonic(), 0.001)
+            left = seconds and max(deadline - time.monotonic(), _NO_TIME)
             explainer = Explainer(crash, reach, seconds=left, trust_capsule=trust, gpu=thorough)
             explained.append((crash, explainer, found := explainer.conclude(live(crash))))
-            if found.verdict != "inconclusive":
+            if found.verdict != "inconclusive" or crash.failure.from_outside or 0 < left <= _NO_TIME:
                 break
-        else:
+        if found.verdict == "inconclusive":
             crash, explainer, found = explained[0]
         suspect = seconds and verdicts.machine_is_suspect(found, crash, passed_again=live(crash).recurred is False)
         machine = doctor.after_a_crash(crash.record.meta, use_gpus=thorough) if suspect else []
-    record, evidence = crash.record, []
-    others = [one.meta.rank for one in records if all(one is not first.record for first in crashes)]
-    if others and not crash.failure.from_outside:
-        evidence.append(f"rank {record.meta.rank} failed first; rank {listed(others)} ended because of it")
-    contents = BlamedRows(reach(), sorted(records, key=lambda one: one is record))  # Each rank numbers its own stream.
+    record = crash.record
+    contents = BlamedRows(reach(), sorted(records, key=lambda one: one is not record))  # A rank numbers its own stream.
     row_maps, seen = row_maps or row_maps_of(record), found.observations
     with survived("the rows could not be quoted from your dataset"):
         seen = [_with_text(one, record, datasets or {}, row_maps.get(one.split, RowMap())) for one in seen]
-    diagnosis = explainer.diagnosis(found, row_maps, evidence)
+    diagnosis = attributed(explainer.diagnosis(found, row_maps), crash, crashes, records)
     report = report_of(seen, row_maps, contents.read, explainer.contract, record.vocabulary, diagnosis=diagnosis)
     report.dataset, report.status, report.machine = record.meta.dataset, "failed", machine
     if earlier := stored_report(record.path.parent):  # The preflight's, or one that has taken it over.

@@ -94,6 +94,8 @@ def _without_the_rows(checkpoint: str | None) -> str:
 
 def machine_is_suspect(found: Conclusion, crash: Crash, *, passed_again: bool = False) -> bool:
     """Tell whether to check the machine. A Python exception that follows the rows or settings is not its fault."""
+    if crash.known == "nothing":
+        return False
     if found.verdict == "bad-setup":
         return crash.kind in ("signal", "killed", "hang") and not found.cause
     unexplained = found.verdict == "inconclusive" and not crash.outside_the_step

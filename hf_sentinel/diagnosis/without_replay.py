@@ -18,8 +18,9 @@ from hf_sentinel.guard.provenance import Fault, fault_of
 from hf_sentinel.guard.tracing import trace
 from hf_sentinel.messages import InputError
 from hf_sentinel.recording.codec import decode
-from hf_sentinel.recording.folder import RunFolder, records_of
+from hf_sentinel.recording.folder import RunFolder
 from hf_sentinel.recording.formats import RecordedBatch
+from hf_sentinel.recording.record import Record
 from hf_sentinel.rules import select
 from hf_sentinel.rules.base import Rule
 from hf_sentinel.rules.chunk import Chunk
@@ -104,10 +105,10 @@ def another_attempt_passed(crash: Crash) -> str | None:
         return None
     for attempt in RunFolder(record.path.parents[1]).attempts():
         with suppress(InputError):
-            for other in records_of(attempt) if attempt != record.path.parent else ():
-                same = (other.meta.identity, other.meta.rank) == (record.meta.identity, record.meta.rank)
-                finished = other.ending is not None and other.ending.state == "finished"
-                # Two steps further, since an assert surfaces late.
-                if same and other.steps.get(step) == record.steps[step] and (finished or step + 2 in other.steps):
-                    return attempt.name
+            other = Record(attempt / record.path.name)
+            same = attempt != record.path.parent and other.meta.identity == record.meta.identity
+            finished = other.ending is not None and other.ending.state == "finished"
+            # Two steps further, since an assert surfaces late.
+            if same and other.steps.get(step) == record.steps[step] and (finished or step + 2 in other.steps):
+                return attempt.name
     return None

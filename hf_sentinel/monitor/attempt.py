@@ -88,6 +88,7 @@ class Attempt:
             excerpts=config.excerpts,
             **facts,
         )
+        recorder.join(ranks)
         self._model = LiveModel(adapter, restore)
         # The ring must hold two optimizer steps, since an assert surfaces late.
         self._budget = recorder.capacity // (2 * (accumulation + _BATCHES_BEYOND_A_STEP))
@@ -190,6 +191,7 @@ class Attempt:
                 feed.doubt = feed.doubt or "the guard will skip such rows as they come"
         if not self._begun:
             self._begun = True
+            self.recorder.join(self.ranks)
             if not self.ranks.connected and self.ranks.timeout < _TIME_TO_MEASURE:
                 self.admission.stop_guarding()
                 self._checked = True

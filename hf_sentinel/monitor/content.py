@@ -21,7 +21,7 @@ class Content:
     def before_the_last_callbacks(self) -> None:
         """Move the rows out of the output folder, which a callback may upload, but keep them on its disk."""
         with survived(f"{self._recorder.folder.path} may hold rows of your data until train() returns"):
-            if self._ranks.connected and self._is_first_on_its_disk():
+            if self._ranks.connected and self._recorder.is_first_on_its_disk:
                 self._site.clear(self._attempt, [], self._recorder.began, to_shelter=True)
 
     def after_finishing(self) -> None:
@@ -57,15 +57,12 @@ class Content:
     def _rank_folders(self) -> list[Path]:
         return places.matching(self._attempt, "rank-*")
 
-    def _is_first_on_its_disk(self) -> bool:
-        return all(int(path.name.partition("-")[2]) >= self._ranks.rank for path in self._rank_folders())
-
     def _move(self, move: Callable[[list[Path]], ContentMove]) -> None:
         """Move the rows. Among connected ranks the first on each disk does it, so that none waits for another."""
         with survived(f"{self._recorder.folder.path} may still hold rows of your data"):
             if not self._ranks.connected:
                 self._tell(move([record.path for record in living(self._attempt)]))
-            elif self._is_first_on_its_disk():
+            elif self._recorder.is_first_on_its_disk:
                 self._tell(move([]))
 
     def _tell(self, move: ContentMove) -> None:

@@ -1,5 +1,6 @@
 """The ways that an attempt ends: finished, told to end, stopped by Sentinel, or crashed. None touches a dead device."""
 
+import socket
 import sys
 import time
 import traceback
@@ -115,8 +116,12 @@ class Endings:
 
     def save(self, report: Report, *, on_any_rank: bool = False) -> None:
         self._keep_private(report)
-        if (self._ranks.leads or on_any_rank) and self._recorder.working and not (self._passing and report.ok):
+        if self._recorder.working and (self._keeps_the_report or on_any_rank) and not (self._passing and report.ok):
             self._recorder.report(report)
+
+    @property
+    def _keeps_the_report(self) -> bool:
+        return self._ranks.leads or self._recorder.is_first_on_its_disk
 
     def _keep_private(self, report: Report) -> None:
         if not self._config.excerpts:
@@ -188,6 +193,7 @@ class Endings:
             rows=rows,
             step=self._recorder.step,
             rank=rank,
+            host=self._ranks.hosts().get(rank),
             epoch=epoch,
             cause=seen[0].message,
             evidence=evidence,
@@ -207,9 +213,12 @@ class Endings:
         shown = self._ranks.each(lambda: in_step or (self._in_place(NON_FINITE_GRADIENTS, None) if wanted else {}))
         in_place = {rank: found for part in shown for rank, found in part.items()}
         # Every rank is alive and waiting, so there is time for a replay even with several.
-        report = self._ranks.first(
-            lambda: self._diagnose(NON_FINITE_GRADIENTS, in_place, replay=True, all_ranks=self._ranks.connected)
-        )
+        witness = next((rank for rank, found in in_place.items() if found.is_final), None)
+        judges = self._keeps_the_report if witness is None else witness == self._ranks.rank
+        diagnose = partial(self._diagnose, NON_FINITE_GRADIENTS, in_place, replay=True, all_ranks=self._ranks.connected)
+        # Without a shared disk each machine judges its own ranks.
+        reports = filter(None, self._ranks.each(lambda: diagnose() if judges else None))
+        report = max(reports, key=_strength)
         assert report.diagnosis
         when = "before the update" if in_time else "after the update, so no checkpoint was saved"
         # Under any other verdict, an earlier update may have broken the weights.
@@ -286,8 +295,9 @@ class Endings:
         recorder = self._recorder
         next_step = f"hf-sentinel diagnose {shell_word(self._output_dir)}"
         unknown = Diagnosis(
-            verdict="inconclusive", source_rows=[], step=recorder.step, cause=str(failure), next=next_step
-        )
+            verdict="inconclusive", source_rows=[], step=recorder.step, cause=str(failure), next=next_step,
+            rank=self._ranks.rank, host=socket.gethostname() if self._ranks.size > 1 else None,
+        )  # fmt: skip
         report = self.with_warnings(Report(diagnosis=unknown, status="failed"))
         if self._config.diagnose and recorder.working:
             with survived("the failure could not be diagnosed"):
@@ -303,6 +313,11 @@ class Endings:
                     in_place=in_place,
                 )
         return report
+
+
+def _strength(report: Report) -> tuple[bool, bool]:
+    assert report.diagnosis
+    return bool(report.diagnosis.rows), report.diagnosis.verdict != "inconclusive"
 
 
 def _without_data(failure: Failure, error: BaseException) -> Failure:

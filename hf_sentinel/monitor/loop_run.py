@@ -87,6 +87,8 @@ class LoopRun:
         recorder.mark("data")
         while (batch := self._read(batches)) is not _END:
             self._steps = recorder.step = self._steps + 1
+            if self._steps == 2:  # Only a step of the job's own makes sure that every rank has arrived.
+                recorder.join(attempt.ranks)
             notes = self._tap.take([batch])
             with survived("this step was not recorded"):
                 recorder.window(attempt.numbered(notes, "train"), random_state(self._device), [], None, None)

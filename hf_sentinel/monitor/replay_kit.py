@@ -61,13 +61,13 @@ class ReplayKit:
 
     def keep(self, feeds: Mapping[str, Feed]) -> None:
         recorder, capsule = self._recorder, self._model.capsule
-        if self._ranks.rank == 0:
+        if recorder.is_first_on_its_disk:
             recorder.folder.prune()
-            if capsule.obstacle:
-                log.warning(
-                    "a crash cannot be replayed in another process, as %s; rows in flight are still recorded",
-                    capsule.obstacle,
-                )
+        if self._ranks.rank == 0 and capsule.obstacle:
+            log.warning(
+                "a crash cannot be replayed in another process, as %s; rows in flight are still recorded",
+                capsule.obstacle,
+            )
         if capsule.obstacle or not (recorder.working and self._config.record == "batches"):
             return
         collators = [feed.packed_collator(self._adapter.shared()) for feed in feeds.values()]

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -110,12 +111,24 @@ def attempt_at(path: Path) -> Path:
     )
 
 
-def records_of(attempt: Path) -> list[Record]:
-    """Return the records of the ranks that can be read, and raise only if none can."""
-    records, problem = [], InputError(f"{attempt} is empty: the run died before it recorded anything. Run it again.")
-    for path in places.matching(attempt, "rank-*"):
+def attempts_at(paths: Sequence[Path]) -> list[Path]:
+    """Return the attempt of each folder, given that they are the folders of one run from several machines."""
+    attempts = list(dict.fromkeys(map(attempt_at, paths)))
+    if other := next((one for one in attempts if one.name != attempts[0].name), None):
+        raise InputError(
+            f"{attempts[0]} and {other} are of different runs. Give the folders that the machines of one run wrote, or "
+            "the attempt of the same name in each."
+        )
+    return attempts
+
+
+def records_of(attempt: Path, *copies: Path) -> list[Record]:
+    """Return the records of the ranks that can be read, and raise only if none can. `copies` are other machines'."""
+    records: dict[str, Record] = {}
+    problem = InputError(f"{attempt} is empty: the run died before it recorded anything. Run it again.")
+    for path in (path for one in (attempt, *copies) for path in places.matching(one, "rank-*")):
         try:
-            records.append(Record(path))
+            records[path.name] = records.get(path.name) or Record(path)
         except InputError as error:
             problem = error
     if not records:
@@ -123,7 +136,7 @@ def records_of(attempt: Path) -> list[Record]:
             where = printable(first_line((attempt / places.NOTE).read_text(errors="replace")))
             problem = InputError(f"{attempt} has no record on this machine. {where} Run this command there.")
         raise problem
-    return sorted(records, key=lambda record: record.meta.rank)
+    return sorted(records.values(), key=lambda record: record.meta.rank)
 
 
 def living(attempt: Path) -> list[Record]:

@@ -21,6 +21,7 @@ SNAPSHOT = "snapshot-{}.safetensors"
 EXIT, VOCABULARY, HISTORY = "exit.json", "tokenizer.json", "history.bin"
 DATASETS = "datasets.bin"
 SOURCES, SLURM = "sources.bin", "slurm.txt"
+PULSE, HOSTS = "pulse.json", "hosts.json"
 SPIKES, SKIPS = "spikes.bin", "skips.bin"
 SPIKE_BATCHES, SPIKE_WEIGHTS, SPIKE_ANSWER = "spike-{}.bin", "spike-{}.safetensors", "spike-{}.json"
 KEPT_SPIKES = 5
@@ -90,7 +91,7 @@ class Exit(Struct, kw_only=True):
     signal: str | None = None
     asserts: list[str] = field(default_factory=list)
     hung: bool = False
-    """This rank fell behind the others, or stopped, and the job was ended for it."""
+    """The job made no progress, and was ended for that."""
     oom_killed: bool = False
     hardware: str = ""
     """The command's stderr has told of an uncorrectable error of this part."""
@@ -103,6 +104,28 @@ class Status(Struct, array_like=True):
     """This is the number of the newest batch whose step has begun."""
     split: str = "train"
     fetching: list[int] | None = None
+
+
+class Stall(Struct, kw_only=True):
+    """Says where a rank has stood still."""
+
+    seconds: float
+    """It stood there for at least this long."""
+    status: Status
+    collectives: int | None
+    """It had begun this many collectives. None means that the backend does not count them."""
+    stack: str
+
+
+class Pulse(Struct, kw_only=True):
+    """Each rank of a job with several writes this anew every few seconds."""
+
+    timeout: float
+    """The job's collectives wait for this many seconds."""
+    beats: int = 0
+    status: Status | None = None
+    stall: Stall | None = None
+    """This is the longest stall of the current step and the one before."""
 
 
 class RecordedBatch(Struct, array_like=True, tag=0):

@@ -11,6 +11,9 @@ from hf_sentinel.recording.folder import RunFolder, records_of
 from hf_sentinel.recording.formats import RecordedSpike, Skipped
 from hf_sentinel.recording.record import Record
 
+_RANKS_IN_A_CURVE = 8
+"""A spike may show on any rank. Without one, more ranks would only make a curve smoother, and slow to read."""
+
 
 class Stretch(NamedTuple):
     records: list[Record]
@@ -48,7 +51,7 @@ def history(stretches: list[Stretch]) -> dict[int, tuple[float, float]]:
     """Return each step's loss and gradient norm, as the mean over the ranks. An unknown value is NaN."""
     points = defaultdict(list)
     for stretch in stretches:
-        for record in stretch.records:
+        for record in stretch.records if stretch.spikes else stretch.records[:_RANKS_IN_A_CURVE]:
             for step, (loss, norm) in record.history.items():
                 if step <= stretch.last_step:
                     points[step].append((math.nan if loss is None else loss, math.nan if norm is None else norm))

@@ -10,7 +10,7 @@ from hf_sentinel.report import Report
 
 WITHOUT_CONTENT = {
     formats.META, formats.STATUS, formats.STEPS, formats.HISTORY, formats.EVENTS, formats.SPIKES, formats.SKIPS,
-    formats.EXIT, formats.FAULT, formats.TERMINATED, formats.STACKS, formats.SLURM,
+    formats.EXIT, formats.FAULT, formats.TERMINATED, formats.STACKS, formats.SLURM, formats.PULSE, formats.HOSTS,
 }  # fmt: skip
 """These files hold only row numbers, measurements, and the names of files and functions."""
 

@@ -1,5 +1,6 @@
 """Reads one rank's folder, however much of it survived."""
 
+import os
 import socket
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from hf_sentinel.recording.formats import (
     Ending,
     Exit,
     Meta,
+    Pulse,
     RecordedBatch,
     RecordedSpike,
     RecordedWindow,
@@ -40,7 +42,7 @@ _LONGEST_GRACE = 1800
 
 class Record:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._homes = path, places.candidates(path)
         stored = self._json(formats.META, dict)
         if stored and isinstance(stored.get("format"), int) and stored["format"] > formats.FORMAT:
             raise InputError(
@@ -73,7 +75,7 @@ class Record:
         return ""
 
     def file(self, name: str) -> Path:
-        return places.found(self.path / name)
+        return next((home for home in self._homes if os.path.exists(os.path.join(home, name))), self.path) / name
 
     def shared(self, name: str) -> Path:
         """Return the path of a file that only one rank of each machine writes."""
@@ -88,6 +90,15 @@ class Record:
     @cached_property
     def ending(self) -> Ending | None:
         return self._json(formats.ENDING, Ending)
+
+    @cached_property
+    def pulse(self) -> Pulse | None:
+        return self._json(formats.PULSE, Pulse)
+
+    @cached_property
+    def hosts(self) -> dict[int, str]:
+        """Return the machine of each rank of the job, as far as this rank has heard of them."""
+        return self._json(formats.HOSTS, dict[int, str]) or {}
 
     @cached_property
     def contract(self) -> Contract | None:
@@ -124,9 +135,14 @@ class Record:
 
     @property
     def last_sign_of_life(self) -> float:
-        with suppress(OSError):
-            return self.file(formats.STATUS).stat().st_mtime
+        for name in (formats.PULSE, formats.STATUS):
+            with suppress(OSError):
+                return self.file(name).stat().st_mtime
         return 0.0
+
+    def vital_signs(self) -> object:
+        """Return something that differs from one call to a later one only if the rank has lived in between."""
+        return read_status(self.file(formats.STATUS)), self.text(formats.PULSE)
 
     def written_at(self, name: str) -> float | None:
         """Return when a file was last written to, or None if it is empty or absent."""
@@ -195,10 +211,10 @@ class Record:
     @cached_property
     def history(self) -> dict[int, tuple[float | None, float | None]]:
         """Return the loss and gradient norm of each completed step, which are kept far longer than the batches."""
-        stored = self._entries(formats.HISTORY, tuple[int, float | None, float | None])
+        stored = list(self._entries(formats.HISTORY, tuple[int, float | None, float | None]))
         recent = [
             (window.step - 1, window.previous_loss, window.previous_norm)
-            for window in self._ring
+            for window in (() if self.ending and stored else self._ring)
             if isinstance(window, RecordedWindow) and window.previous_norm is not None
         ]
         return {step: (loss, norm) for step, loss, norm in sorted([*stored, *recent], key=lambda entry: entry[0])}

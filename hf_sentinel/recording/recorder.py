@@ -21,9 +21,11 @@ from hf_sentinel.failure import Failure
 from hf_sentinel.files import write_atomically
 from hf_sentinel.frameworks import current_launch
 from hf_sentinel.messages import InputError, log, warn_of_fault
+from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording import formats, places, slurm, status, trust
 from hf_sentinel.recording.codec import Marked
 from hf_sentinel.recording.formats import Command, Ending, Meta, Phase, RecordedBatch, RecordedWindow, summary
+from hf_sentinel.recording.pulse import PulseWriter
 from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.ring import RingWriter, create, write_at
 from hf_sentinel.recording.room import Room
@@ -38,7 +40,7 @@ _STEPS_BYTES = 8 << 20
 _STEPS_AT_ONCE = 256
 _KEPT_AFTER_SUCCESS = (
     formats.META, formats.ENDING, formats.STATUS, formats.STEPS, formats.HISTORY, formats.EVENTS, formats.SOURCES,
-    formats.SPIKES, formats.SKIPS,
+    formats.SPIKES, formats.SKIPS, formats.HOSTS,
 )  # fmt: skip
 _KEPT_FOR_SPIKES = (
     formats.CAPSULE, formats.CONTRACT, formats.VOCABULARY, formats.INITIAL, formats.FINGERPRINTS, formats.DATASETS,
@@ -82,6 +84,7 @@ class Recorder:
         self._status: int | None = None
         self._stacks: StackDumps | None = None
         self._asking_slurm: subprocess.Popen[bytes] | None = None
+        self._pulse: PulseWriter | None = None
         self._checkpoints: dict[int, str] = {}
         self._rng: Sequence[bytes | None] = ()
         self._recent_steps: list[tuple[int, list[int], int]] = []
@@ -134,6 +137,19 @@ class Recorder:
         with suppress(InputError):
             return bool(Record(self.attempt / self.path.name).told_to_end)
         return False
+
+    @_harmless
+    def join(self, ranks: Ranks) -> None:
+        """Record what tells this rank's part in a failure of the job. Call it again when more ranks have arrived."""
+        if ranks.size > 1:
+            self.write(formats.HOSTS, ranks.hosts())
+        if ranks.size > 1 and self.is_open and not self._pulse:
+            self._pulse = PulseWriter(self.path, ranks, lambda: (self.step, self.batch_number, self.phase))
+
+    @functools.cached_property
+    def is_first_on_its_disk(self) -> bool:
+        """Tell whether no lower rank records where this one does. Ask only once all ranks have arrived."""
+        return not any(places.exists(self.attempt / f"rank-{rank}") for rank in reversed(range(self._rank)))
 
     @_harmless
     def rename_dataset(self, name: str) -> None:
@@ -292,6 +308,8 @@ class Recorder:
         self.discard()  # A stale record would blame the wrong batch, and a full disk needs the room.
 
     def _close(self) -> None:
+        if self._pulse:
+            self._pulse.stop()
         while self._writers:
             with suppress(OSError):
                 self._writers.popitem()[1].close()

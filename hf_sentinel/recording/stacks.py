@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -64,6 +65,31 @@ class StackDumps:
                 faulthandler.enable(sys.__stderr__)
         for file in self._files:
             file.close()
+
+
+def stack_in(dump: str, *, of_main_thread: bool = False) -> str:
+    """Return the frames of the thread that crashed, or else of the main thread, which a dump lists last."""
+    threads = _threads(dump) or [""]
+    crashed = (thread for thread in threads if thread.startswith("Current thread") and not of_main_thread)
+    return outermost_first([line for line in next(crashed, threads[-1]).splitlines() if _is_frame(line)])
+
+
+def is_from_another_thread(dump: str) -> bool:
+    """Tell whether the main thread was not the one that crashed."""
+    return any(not thread.startswith("Current thread") for thread in _threads(dump)[-1:])
+
+
+def outermost_first(frames: list[str]) -> str:
+    """Return the innermost of a dump's frames in the order of a traceback."""
+    return "\n".join(reversed([line for line in frames if "/torch/nn/modules/module.py" not in line][:12]))
+
+
+def _threads(dump: str) -> list[str]:
+    return [block for block in re.split(r"\n(?=\S)", dump) if any(map(_is_frame, block.splitlines()))]
+
+
+def _is_frame(line: str) -> bool:
+    return line.lstrip().startswith("File ")
 
 
 def _leave_to_parent() -> None:

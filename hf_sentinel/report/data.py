@@ -151,7 +151,10 @@ class Diagnosis:
     sources: list[str] = field(default_factory=list)
     suspects: list[int] = field(default_factory=list)
     step: int | None = None
-    rank: int = 0
+    rank: int | None = 0
+    """This rank failed first. None means that the records do not tell which one did."""
+    host: str | None = None
+    """In a job with several ranks, this is the machine that failed first, if that is known."""
     cause: str
     evidence: list[str] = field(default_factory=list)
     next: str = ""

@@ -93,7 +93,8 @@ def blame(diagnosis: Diagnosis) -> str:
     if diagnosis.segment is not None:
         text += f" (packed segment {diagnosis.segment})"
     when = [f"step {diagnosis.step}" if diagnosis.step else "", diagnosis.phase or ""]
-    when += [f"rank {diagnosis.rank}"] if diagnosis.rank else []
+    rank = f"rank {diagnosis.rank}" if diagnosis.rank or (diagnosis.host and diagnosis.rank == 0) else ""
+    when += [f"{rank} on {diagnosis.host}".strip() if diagnosis.host else rank]
     return f"{text} ({listed(filter(None, when))})" if any(when) else text
 
 

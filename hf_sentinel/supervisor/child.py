@@ -68,7 +68,7 @@ def run_once(
         for relay in relays:
             relay.start()
     own: set[psutil.Process] = set()
-    hang, ends_all = None, True
+    hang, ends_all, watch = None, True, hangs.HangWatch(job, hang_timeout or 0)
     try:
         with _signals_passed_to(child) as received:
             while child.poll() is None and not hang and not (plan.is_thrown_away and job.refusal()):
@@ -76,7 +76,7 @@ def run_once(
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(0.5)
                 if hang_timeout and child.poll() is None:
-                    hang = hangs.check(job, hang_timeout, max(relay.last_output for relay in relays))
+                    hang = watch.check(max(relay.last_output for relay in relays))
         ends_all = bool(hang or plan.is_thrown_away)
     finally:
         own |= _marked(job)
@@ -92,7 +92,7 @@ def run_once(
     )
     oom_killed = name == "SIGKILL" and not hang and None not in (kills, kills_before) and kills != kills_before
     seen = formats.Exit(
-        description=hang.description if hang else description + ("; the OOM-kill counter rose" if oom_killed else ""),
+        description=hang or description + ("; the OOM-kill counter rose" if oom_killed else ""),
         signal=name, asserts=clues.asserts, hung=bool(hang), oom_killed=oom_killed, hardware=clues.hardware,
     )  # fmt: skip
     outcome = Termination(
@@ -108,7 +108,7 @@ def run_once(
     if outcome.interrupted and outcome.failed:
         end_what_was_left(outcome)
     if outcome.attempts:
-        _leave_note(outcome.attempts[-1].attempt, seen, hang)
+        _leave_note(outcome.attempts[-1].attempt, seen)
     return outcome
 
 
@@ -142,13 +142,12 @@ def _notes_on_writes(job: Job, spared: list[str]) -> list[str]:
     return notes
 
 
-def _leave_note(attempt: Path, seen: formats.Exit, hang: hangs.Hang | None) -> None:
+def _leave_note(attempt: Path, seen: formats.Exit) -> None:
     with suppress(InputError, OSError):
         for record in records_of(attempt):
-            behind = bool(hang and record.meta.rank in hang.ranks)
             if not (record.ending and record.ending.state == "finished"):
                 note = record.file(formats.META).with_name(formats.EXIT)
-                write_atomically(note, msgspec.json.encode(msgspec.structs.replace(seen, hung=behind)))
+                write_atomically(note, msgspec.json.encode(seen))
 
 
 @contextmanager

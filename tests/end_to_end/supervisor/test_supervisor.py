@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -160,8 +161,8 @@ def test_two_ranks_survive_a_row_that_segfaults_and_a_kill(tmp_path, script):
 def test_a_hang_names_the_rank_that_fell_behind(tmp_path, script):
     environment = {"HF_SENTINEL_PREFLIGHT": "0", "HF_SENTINEL_GUARD": "0"}
     result = supervised("--hang-timeout", 25, "--", *two_ranks(), script, "none", "hang", cwd=tmp_path, env=environment)
-    assert result.returncode == 1 and "rank 1 fell behind" in result.stderr
-    assert "rank 0 is at step 5" in result.stderr and "in die" in result.stderr
+    assert result.returncode == 1 and f"rank 1 on {socket.gethostname()} fell behind" in result.stderr
+    assert f"rank 0 on {socket.gethostname()} is at step 5" in result.stderr and "in die" in result.stderr
 
 
 @pytest.mark.slow
