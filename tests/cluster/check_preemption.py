@@ -52,8 +52,9 @@ def test_a_warning_of_the_time_limit_with_a_jit_checkpoint_on_two_hosts(cluster,
     assert answers(cluster, tmp_path) == [("time-limit", "checkpoint-9")] * 2
 
 
-def test_preemption_with_a_requeue(cluster, tmp_path):
-    job = waiting(cluster, tmp_path, ALONE)
+def test_preemption_of_torchrun_on_two_hosts_with_a_requeue(cluster, tmp_path):
+    launch = "torchrun --nnodes 2 --master-addr alpha --node-rank $SLURM_NODEID -m tests.support.interrupted out"
+    job = waiting(cluster, tmp_path, f"srun sh -c 'exec {launch}'", ranks=2)
     preempt(cluster, tmp_path)
     assert job.state == "PENDING"
     assert answers(cluster, tmp_path) == [("preempted", "checkpoint-8")] * 2
