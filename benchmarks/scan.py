@@ -1,15 +1,14 @@
 """The preflight beside its peers, as whole processes, on three columns of padded causal-LM data.
 
-python -m benchmarks.scan [MILLIONS_OF_TOKENS] [--quick]
+python -m benchmarks.scan [CASE ...] [--millions 100] [--rounds 21]
 
-The targets for Arrow: at most 1.25x polars' range checks alone, less than 1x polars when it also looks for equal rows,
-and at most 32 bytes of memory a row.
+The targets for Arrow: less than 1x polars' range checks alone, and at most 32 bytes of memory a row.
 """
 
+import argparse
 import json
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.timing import SENTINEL, medians, peak_megabytes, python, seconds
+from benchmarks.timing import SENTINEL, in_turns, medians, peak_megabytes, python
 
 MODEL, VOCAB, LIMIT, PAD = "distilbert/distilgpt2", 50257, 1024, 50256
 SHORT = 24
@@ -73,52 +72,38 @@ def make(tokens, *, all_bad=False, mean=512):
     return datasets.Dataset(pa.Table.from_batches(parts), fingerprint="benchmark")
 
 
-def main(millions):
-    datasets.disable_progress_bars()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        os.environ["HF_SENTINEL_CACHE"] = str(folder / "cache")
-        data = make(millions * 10**6)
-        data.save_to_disk(folder / "clean")
-        data.to_parquet(folder / "data.parquet")
-        with open(folder / "data.jsonl", "w") as file:
-            file.writelines(json.dumps(row) + "\n" for row in data.select(range(len(data) // 5)).to_list())
-        del data
-
-        def preflight(name, *limits):
-            return [*SENTINEL, "preflight", folder / name, *(limits or ("--model", MODEL))]
-
-        flags = ("--vocab-size", VOCAB, "--max-length", LIMIT)
-        saved = folder / "clean"
-        times = medians(
-            {
-                "cached": preflight("clean"),
-                "flags": preflight("clean", *flags),
-                "polars": python(POLARS, saved),
-                "polars with hashes": python(POLARS_HASHING, saved),
-                "bare": python(BARE, saved),
-            },
-            rounds=21,
-        )
-        for name in ("cached", "flags"):
-            peers = ("polars", "polars with hashes", "bare")
-            ratios = ", ".join(f"{times[name] / times[peer]:.2f}x {peer} ({times[peer]:.2f} s)" for peer in peers)
-            print(f"{millions}M tokens, contract from {name}: {times[name]:.2f} s, {ratios}", flush=True)
-        for name, reader in (("data.parquet", READ_PARQUET), ("data.jsonl", READ_JSON)):
-            pair = medians({"ours": preflight(name), "pyarrow": python(reader, folder / name)}, rounds=3)
-            print(
-                f"{name}: {pair['ours']:.2f} s, {pair['ours'] / pair['pyarrow']:.2f}x pyarrow's read "
-                f"({pair['pyarrow']:.2f} s)",
-                flush=True,
-            )
-        if "--quick" in sys.argv:
-            return
-        filtering = seconds(python(FILTER, saved))
-        print(f"Dataset.filter: {filtering:.1f} s, {filtering / times['cached']:.0f}x as long", flush=True)
-        memory(folder, preflight)
+def preflight(path, *limits):
+    return [*SENTINEL, "preflight", path, *(limits or ("--model", MODEL))]
 
 
-def memory(folder, preflight, few=1, many=4):
+def arrow(folder, millions, rounds):
+    make(millions * 10**6).save_to_disk(saved := folder / "clean")
+    ours = {"the cache": preflight(saved), "flags": preflight(saved, "--vocab-size", VOCAB, "--max-length", LIMIT)}
+    peers = {"polars' range checks": POLARS, "polars with hashes": POLARS_HASHING, "one bare pass": BARE}
+    times = in_turns(ours | {name: python(code, saved) for name, code in peers.items()}, rounds)
+    for name in ours:
+        for peer in peers:
+            print(f"{millions}M tokens, limits from {name}: {times[name].beside(times[peer], peer)}", flush=True)
+
+
+def formats(folder, millions, rounds):
+    data = make(millions * 10**6)
+    data.to_parquet(folder / "data.parquet")
+    with open(folder / "data.jsonl", "w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in data.select(range(len(data) // 5)).to_list())
+    del data
+    for name, reader in (("data.parquet", READ_PARQUET), ("data.jsonl", READ_JSON)):
+        times = in_turns({"ours": preflight(folder / name), "peer": python(reader, folder / name)}, min(rounds, 3))
+        print(f"{name}: {times['ours'].beside(times['peer'], 'reading it with pyarrow')}", flush=True)
+
+
+def filtering(folder, millions, _):
+    make(millions * 10**6).save_to_disk(saved := folder / "clean")
+    times = in_turns({"ours": preflight(saved), "peer": python(FILTER, saved)}, rounds=1)
+    print(f"Dataset.filter: {times['peer'].beside(times['ours'], 'the preflight')}", flush=True)
+
+
+def memory(folder, *_, few=1, many=4):
     """The growth between some millions of short rows and more. Those that are found cost memory too."""
     cases = {"clean": (False, 1), "every row twice": (False, 2), "every row bad": (True, 1)}
     for case, (all_bad, copies) in cases.items():
@@ -127,13 +112,29 @@ def memory(folder, preflight, few=1, many=4):
             data = make(millions * 10**6 * SHORT // copies, all_bad=all_bad, mean=SHORT)
             datasets.concatenate_datasets([data] * copies).save_to_disk(folder / "rows")
             del data
-            times |= medians({millions: preflight("rows")}, rounds=1)
-            peaks[millions] = peak_megabytes(preflight("rows"))
+            times |= medians({millions: preflight(folder / "rows")}, rounds=1)
+            peaks[millions] = peak_megabytes(preflight(folder / "rows"))
             shutil.rmtree(folder / "rows")
         sizes = ", ".join(f"{count}M rows {times[count]:.1f} s and {peak:.0f} MB" for count, peak in peaks.items())
         growth = (peaks[many] - peaks[few]) * 2**20 / ((many - few) * 10**6)
         print(f"{case}: {sizes}; {growth:.0f} bytes a row", flush=True)
 
 
+CASES = {case.__name__: case for case in (arrow, formats, filtering, memory)}
+
+
+def main(cases, millions, rounds):
+    datasets.disable_progress_bars()
+    for case in cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["HF_SENTINEL_CACHE"] = os.path.join(scratch, "cache")
+            CASES[case](Path(scratch), millions, rounds)
+
+
 if __name__ == "__main__":
-    main(int(next((word for word in sys.argv[1:] if word.isdigit()), 100)))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--millions", type=int, default=100, help="of tokens; the case `memory` has sizes of its own")
+    parser.add_argument("--rounds", type=int, default=21)
+    options = parser.parse_args()
+    main(options.cases or CASES, options.millions, options.rounds)

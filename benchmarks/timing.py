@@ -1,11 +1,13 @@
 """Whole processes, timed in turns so that each meets the same machine."""
 
 import compileall
+import os
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -28,10 +30,34 @@ def seconds(command):
     return time.perf_counter() - started
 
 
+class Times(NamedTuple):
+    wall: float
+    processor: float
+
+    def beside(self, peer, name):
+        return (
+            f"{self.wall:.2f} s, {self.wall / peer.wall:.2f}x {name} ({peer.wall:.2f} s); "
+            f"in processor time {self.processor / peer.processor:.2f}x ({peer.processor:.2f} s)"
+        )
+
+
+def times_of(command):
+    before = sum(os.times()[2:4])
+    return Times(seconds(command), sum(os.times()[2:4]) - before)
+
+
+def median_of(times):
+    return Times(*map(statistics.median, zip(*times)))
+
+
+def in_turns(commands, rounds):
+    """The median times of each command. The first round only warms the caches."""
+    times = [[times_of(command) for command in commands.values()] for _ in range(rounds + 1)][1:]
+    return dict(zip(commands, map(median_of, zip(*times))))
+
+
 def medians(commands, rounds=7):
-    """The first round only warms the caches."""
-    times = [[seconds(command) for command in commands.values()] for _ in range(rounds + 1)][1:]
-    return dict(zip(commands, map(statistics.median, zip(*times))))
+    return {name: times.wall for name, times in in_turns(commands, rounds).items()}
 
 
 def peak_megabytes(command, field="RssAnon"):
@@ -45,4 +71,6 @@ def peak_megabytes(command, field="RssAnon"):
         except (OSError, psutil.Error):
             pass
         time.sleep(0.01)
+    if process.returncode not in (0, 1):
+        raise RuntimeError(f"{command} ended with {process.returncode}")
     return peak / 1024

@@ -62,7 +62,7 @@ class Tally:
             if positions is not None:
                 values = column.values.take(column.offsets[rows] + positions, mode="clip")
                 self._note_values(values[values == values].tolist())
-        for at in np.argsort(labelled)[:EXAMPLES]:
+        for at in () if found.rule.is_only_counted(found.hit.variant) else np.argsort(labelled)[:EXAMPLES]:
             place, row = (piece, int(labelled[at])), int(rows[at])
             if len(self.examples) < EXAMPLES or place < self.examples[-1][0]:
                 position = None if positions is None else int(positions[at])

@@ -10,7 +10,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_sentinel import process
 from hf_sentinel.data.base import RowFields, Split, SplitPiece, Wanted, is_usual_column, normalised
 from hf_sentinel.data.chat.formats import shape_of
 from hf_sentinel.data.columns import holds_tokens
@@ -77,7 +76,9 @@ class JsonDocumentSplit(TextFileSplit):
             raise InputError(f"{path} holds no rows: its first item is {not_an_object(self.rows[0])}")
 
     def text(self) -> str:
-        path, parts, size, room = self.files[0], [], 0, process.available_memory()
+        from hf_sentinel.process import available_memory  # A scan of other formats starts sooner without psutil.
+
+        path, parts, size, room = self.files[0], [], 0, available_memory()
         for block in blocks(path, longest_line=MAX_DOCUMENT_BYTES):
             parts.append(self.decoded(block))
             if (size := size + len(block)) > MAX_DOCUMENT_BYTES:

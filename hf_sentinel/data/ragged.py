@@ -8,6 +8,8 @@ import numpy as np
 
 T = TypeVar("T")
 NO_ROWS = np.empty(0, np.int64)
+_BLOCK = 1 << 16
+"""This many 64-bit values stay in a core's own cache from one pass to the next."""
 
 
 class lazy(Generic[T]):
@@ -126,14 +128,28 @@ class Ragged:
         return np.minimum.reduce(self.values).item() if self.values.size else 0
 
     @lazy
+    def compact(self) -> np.ndarray:
+        """Return the same values, in 32 bits if they are many and all fit. Each later pass then reads half as much."""
+        values = self.values
+        if values.dtype != np.int64 or values.size < _BLOCK:
+            return values
+        compact = np.empty(values.size, np.int32)
+        for start in range(0, values.size, _BLOCK):
+            block = values[start : start + _BLOCK]
+            if np.maximum.reduce(block) >= 1 << 31 or np.minimum.reduce(block) < -(1 << 31):
+                return values
+            compact[start : start + _BLOCK] = block
+        return compact
+
+    @lazy
     def narrow(self) -> np.ndarray:
         """Return the values in 32 bits, however they are stored."""
         with np.errstate(over="ignore"):
-            return np.ascontiguousarray(self.values, np.float32 if self.values.dtype.kind == "f" else np.int32)
+            return np.ascontiguousarray(self.compact, np.float32 if self.values.dtype.kind == "f" else np.int32)
 
     def equals(self, value: int) -> np.ndarray:
         if value not in self._equal:
-            self._equal[value] = self.values == value
+            self._equal[value] = self.compact == value
         return self._equal[value]
 
     def outside(self, low: int | None, high: int | None, allowed: Sequence[int] = ()) -> np.ndarray | None:
@@ -149,7 +165,7 @@ class Ragged:
         return flags if flags.any() else None
 
     def _surely_within(self, low: int | None, high: int | None, allowed: Sequence[int]) -> bool:
-        values = self.values
+        values = self.compact
         exempt = [value for value in allowed if low is not None and value < low]
         if low == 0 and high and values.dtype.kind == "i" and high < 1 << (8 * values.itemsize - 1):
             unsigned = values.view(_UNSIGNED[values.itemsize])  # A negative is now huge, so one pass checks both ends.

@@ -15,7 +15,6 @@ from hf_sentinel.data.base import RowFields, Split
 from hf_sentinel.data.ragged import Ragged
 from hf_sentinel.data.vocabulary import Vocabulary
 from hf_sentinel.guard.judging import Guard
-from hf_sentinel.loading.loader import LOADER_MAY_MEND
 from hf_sentinel.messages import InputError, listed
 from hf_sentinel.preflighting.options import Options
 from hf_sentinel.preflighting.scanning.media import Media
@@ -44,6 +43,8 @@ class ScanPlan:
         # The ranks share a scan, so they must cut each split into the same pieces.
         self.looks = {key: self.ranks.first(partial(getattr, feed, "look")) for key, feed in self.feeds.items()}
         for key, feed in self.feeds.items():
+            from hf_sentinel.loading.loader import LOADER_MAY_MEND  # A scan of files starts sooner without it.
+
             feed.doubt = feed.doubt or (LOADER_MAY_MEND if self.looks[key].outline.may_be_mended else None)
         self.splits = {
             key: source if isinstance(source, Split) else source.split(self.looks[key])

@@ -104,6 +104,10 @@ class RowRule(Rule):
         """Return the variants to report, given how many of a whole split's rows have each."""
         return counts
 
+    def is_only_counted(self, variant: str) -> bool:
+        """Tell whether a variant is never reported. It then gets no examples, each of which keeps a piece in memory."""
+        return False
+
     def warning_if_hidden(self) -> str | None:
         """Return why rows still get a warning when the collator makes the fault vanish, or None if that mends them."""
         return None

@@ -18,7 +18,7 @@ def turn_views(chat: Chat, encoder: ChatEncoder, limit: int | None) -> list[Turn
 
 def _of_side(chat: Chat, side: Side, encoder: ChatEncoder, limit: int | None) -> Iterator[TurnView]:
     first = 0 if side is chat.sides[0] else side.prompt_turns  # The sides of a pair share their prompt.
-    for index, (turn, fate) in list(enumerate(zip(side.turns, encoder.fates(chat, side))))[first:]:
+    for index, (turn, fate) in list(enumerate(zip(side.turns, side.fates)))[first:]:
         loss = encoder.loss(chat, side, index, limit)
         trained = bool(encoder.format.answers) and index >= side.prompt_turns and fate != "dropped" and loss != "wholly"
         yield _view(turn, trained, _REMARKS.get(fate) or (loss and f"{loss} cut off"))

@@ -35,6 +35,8 @@ class Side(NamedTuple):
     ids: list[int]
     prompt_length: int
     """This many tokens come before the loss begins."""
+    fates: Sequence[Fate]
+    """The template does this with each turn."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class ChatEncoder:
         # Tokens may merge across the end of the prompt, and then the loss begins earlier.
         start = _shared(*ids) if draft.prompt is not None or not self.format.answers else 0
         sides = [
-            Side(column, turns, draft.prompt_turns, rendered, whole, start)
+            Side(column, turns, draft.prompt_turns, rendered, whole, start, self._fates(turns, draft.chat.arguments))
             for (column, turns, rendered), whole in zip(draft.sides, ids)
         ]
         return Chat(draft.chat.turns, draft.chat.arguments, sides)
@@ -123,12 +125,10 @@ class ChatEncoder:
         closing = self.template.control_tokens.search(text, end)
         return start, closing.end() if closing else end
 
-    def fates(self, chat: Chat, side: Side) -> Sequence[Fate]:
-        """Return what the template does with each turn."""
+    def _fates(self, turns: Sequence[Turn], arguments: Mapping[str, Any]) -> Sequence[Fate]:
         if not (self.format.conversational and self.template.is_real):
-            return ["kept" for _ in side.turns]
-        outlines = tuple(outline_of(turn.message) for turn in side.turns)
-        return self.template.fates(outlines, bool(chat.arguments["tools"]))
+            return ["kept" for _ in turns]
+        return self.template.fates(tuple([outline_of(turn.message) for turn in turns]), bool(arguments["tools"]))
 
     def _draft(self, record: RowFields) -> _Draft:
         form = self.format

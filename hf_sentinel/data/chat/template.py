@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -43,14 +43,18 @@ class ChatTemplate:
         self._marks_generation = any(map(_GENERATION.search, self._sources.values()))
         self.fates = lru_cache(4096)(self._fates)
 
-    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any], *, prompt: bool = False) -> Rendered:
-        """Return what `apply_chat_template` gives. A `prompt` ends where the assistant is to speak."""
+    @cached_property
+    def _render_jinja(self) -> Callable[..., Any]:
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        return render_jinja_template
+
+    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any], *, prompt: bool = False) -> Rendered:
+        """Return what `apply_chat_template` gives. A `prompt` ends where the assistant is to speak."""
         if not messages:
             raise ValueError("the conversation is empty")
         source = self._sources.get("tool_use" if arguments.get("tools") else "default", self._sources["default"])
-        texts, spans = render_jinja_template(
+        texts, spans = self._render_jinja(
             conversations=[messages],
             chat_template=source,
             return_assistant_tokens_mask=self._marks_generation,
@@ -140,6 +144,8 @@ class ChatTemplate:
 
 def outline_of(message: Message) -> TurnOutline:
     role, content, calls = str(message.get("role")), message.get("content"), bool(message.get("tool_calls"))
+    if isinstance(content, str):
+        return role, "text" if content else "empty", calls
     if isinstance(content, int | float):
         return role, "number", calls
     if not content:

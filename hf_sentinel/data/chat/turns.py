@@ -14,6 +14,8 @@ from hf_sentinel.messages import InputError
 
 Message = dict[str, Any]
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_OBJECT = (dict, Mapping)
+"""Testing for a dict first is several times quicker."""
 _BESIDE_CONTENT = ("tool_calls", "function_call", "reasoning_content", "thinking", "reasoning")
 
 
@@ -84,7 +86,7 @@ def template_arguments(record: RowFields, form: Format) -> dict[str, Any]:
         except ValueError:
             raise WrongKind('"tools" is a string, but not one of JSON') from None
     options = record.get("chat_template_kwargs") or {}
-    if not isinstance(options, Mapping):
+    if not isinstance(options, _OBJECT):
         raise WrongKind(f'"chat_template_kwargs" holds {_kind(options)}, not an object')
     return {"tools": tools or None, **options}
 
@@ -120,7 +122,7 @@ def _listed(column: str, value: object, speakers: Mapping[str, str] | None) -> l
     if not isinstance(value, list):
         raise WrongKind(f'"{column}" holds {_kind(value)}, not a list of turns')
     for number, item in enumerate(value):
-        if not isinstance(item, Mapping):
+        if not isinstance(item, _OBJECT):
             raise WrongKind(f'turn {number} of "{column}" is {_kind(item)}, not an object')
     return [Turn(column, number, _message(item, speakers)) for number, item in enumerate(value)]
 

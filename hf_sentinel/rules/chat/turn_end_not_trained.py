@@ -19,7 +19,7 @@ _DETAILS = {"unended": "no end token follows it", "end masked": "its end token i
 class TurnEndNotTrained(EndingRule):
     def fault(self, column: str, chat: Chat, encoder: ChatEncoder, contract: Contract) -> ChatFault | None:
         for side in chat.sides if encoder.format.answers else ():
-            for turn, fate in list(zip(side.turns, encoder.fates(chat, side)))[side.prompt_turns :]:
+            for turn, fate in list(zip(side.turns, side.fates))[side.prompt_turns :]:
                 if fate in _DETAILS and turn.column == column:
                     return ChatFault(turn, _DETAILS[fate], fate)
         return None

@@ -16,7 +16,7 @@ class TurnLeftOut(ChatRule):
 
     def fault(self, column: str, chat: Chat, encoder: ChatEncoder, contract: Contract) -> ChatFault | None:
         for side in chat.sides:
-            for turn, fate in zip(side.turns, encoder.fates(chat, side)):
+            for turn, fate in zip(side.turns, side.fates):
                 if fate in ("dropped", "call dropped", "printed") and turn.column == column and not turn.is_empty:
                     if fate == "call dropped":
                         return ChatFault(turn, "its tool call is not rendered", "turn")

@@ -37,6 +37,9 @@ class EosNeverTarget(RowRule):
             hits += rows_where((labels.lengths == labels.longest) & ~partial, variant=f"block of {labels.longest}")
         return hits
 
+    def is_only_counted(self, variant: str) -> bool:
+        return bool(variant)
+
     def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:
         endless = max((count for variant, count in counts.items() if variant), default=0)
         is_exempt = endless > 1 and endless >= min(0.9 * rows, rows - 1)

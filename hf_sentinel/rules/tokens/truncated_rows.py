@@ -55,6 +55,9 @@ class TruncatedRows(RowRule):
         near = (short_by > 0) & (short_by < 5)
         return [reach, *rows_where(short_by == 0, variant=str(longest)), *rows_where(near, variant=f"near {longest}")]
 
+    def is_only_counted(self, variant: str) -> bool:
+        return not variant.isdecimal()
+
     def worth_reporting(self, counts: Mapping[str, int], rows: int) -> Iterable[str]:
         blocks = min(0.98 * rows, rows - 1)  # A corpus that is cut into blocks leaves a remainder.
         longest = max(int(variant.split()[-1]) for variant in counts)
