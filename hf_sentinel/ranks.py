@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 from hf_sentinel.messages import InputError, log, one_line
 
@@ -23,6 +23,28 @@ _LONGEST_ARRIVAL, _SHORTEST_ARRIVAL, _LONGEST_FORMING = 120, 2, 30
 """These waits are in seconds. None of them takes more than a quarter of the job's own timeout."""
 _meetings = itertools.count()
 _warned = False
+
+
+class JobStore(NamedTuple):
+    rank: int
+    size: int
+    store: "Store"
+    timeout: float
+    """This is the timeout of the job's own collectives, in seconds."""
+
+
+def job_store(topic: str) -> JobStore | None:
+    """Return a part of the store of the running torch.distributed job, or None if this process is alone."""
+    dist = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return None
+    world, timeout = dist.group.WORLD, dist.default_pg_timeout
+    with suppress(AttributeError, IndexError, RuntimeError):  # Not every backend tells.
+        timeout = world._get_backend(world._device_types[0]).options._timeout
+    # torchrun's store outlives a restart of its workers.
+    prefix = f"hf-sentinel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}"
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    return JobStore(dist.get_rank(), dist.get_world_size(), store, timeout.total_seconds())
 
 
 class Ranks:
@@ -42,16 +64,8 @@ class Ranks:
     @classmethod
     def announced(cls) -> "Ranks":
         """Tell the other ranks of the running torch.distributed job that this one has Sentinel, without waiting."""
-        dist = sys.modules.get("torch.distributed")
-        if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-            return cls()
-        world, timeout = dist.group.WORLD, dist.default_pg_timeout
-        with suppress(AttributeError, IndexError, RuntimeError):  # Not every backend tells.
-            timeout = world._get_backend(world._device_types[0]).options._timeout
-        # torchrun's store outlives a restart of its workers.
-        prefix = f"hf-sentinel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        return cls(dist.get_rank(), dist.get_world_size(), store, timeout.total_seconds())
+        job = job_store("meetings")
+        return cls(job.rank, job.size, job.store, job.timeout) if job else cls()
 
     @classmethod
     def launched(cls) -> "Ranks":

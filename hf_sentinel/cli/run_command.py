@@ -43,7 +43,9 @@ def command(
     if sum(map(bool, (preflight_only, rehearse, restarts, repeat))) > 1:
         raise InputError("give only one of --preflight-only, --rehearse, --restarts and --repeat")
     if preflight_only:
-        emit(report := thrown_away.preflight_only(list(words)), form)
+        report, is_ours_to_print = thrown_away.preflight_only(list(words))
+        if is_ours_to_print:
+            emit(report, form)
         thrown_away.refuse_if_partly_read(report)
         succeeded = report.ok
     elif rehearse:

@@ -1,8 +1,9 @@
-"""Attaching to an unedited script, under `hf-sentinel run` and `diagnose --rerun`. `trainers/startup.py` calls this."""
+"""Attaching to an unedited script, under `hf-sentinel run` and `diagnose --rerun`. `trainers/startup/` calls this."""
 
 import functools
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 from transformers import Trainer, TrainingArguments
@@ -11,10 +12,13 @@ from hf_sentinel import api, settings
 from hf_sentinel.integrations import rehearsing
 from hf_sentinel.integrations.callback import Sentinel, sentinel_of
 from hf_sentinel.messages import log, one_line
+from hf_sentinel.recording.folder import NAME, RunFolder
 from hf_sentinel.rehearsal.run import end_process
 from hf_sentinel.report import SentinelError
 from hf_sentinel.rows.files import nothing_noted
+from hf_sentinel.supervisor import agreement, resuming
 from hf_sentinel.supervisor.job import Job, Rerun, Resume
+from hf_sentinel.supervisor.resuming import CannotResume
 from hf_sentinel.trainers import preparation, steering
 
 
@@ -33,6 +37,11 @@ def to_arguments(args: TrainingArguments) -> None:
             rehearsing.to_arguments(job, rehearsal, args)
         else:
             steering.do_without_a_gpu(args)
+
+
+def to_process_group() -> None:
+    if job := Job.current():
+        agreement.announce(is_restart=job.plan().begins_again)
 
 
 def to_new(trainer: Trainer, arguments: list[object]) -> None:
@@ -69,8 +78,7 @@ def _preflight(job: Job, trainer: Trainer, obstacle: Exception | None) -> NoRetu
     if obstacle:
         why = one_line(obstacle) if config.excerpts else type(obstacle).__name__
         report.notes.append(f"train() failed here before its first batch, so its set-up is incomplete ({why})")
-    if trainer.is_world_process_zero():
-        job.save_preflight(report)
+    job.save_preflight(report, is_first_rank=trainer.is_world_process_zero())
     _end_together(trainer)  # The supervisor prints the report and sets the exit code.
 
 
@@ -82,7 +90,10 @@ def _train(trainer: Trainer, train: steering.Train, checkpoint: object, is_trial
     if rehearsal := job.plan().rehearsal:
         rehearsing.rehearse(job, rehearsal, trainer, train, checkpoint)
     output = os.path.realpath(trainer.args.output_dir)
-    resume = job.take_resume(job.begin_run(output), output, trainer.args.process_index)
+    try:
+        resume = _settle_the_start(job, trainer, output)
+    except CannotResume as error:
+        job.refuse(str(error))
     if resume and is_trial:
         job.refuse(f"a search chooses its trials anew, so none can continue from {resume.checkpoint}")
     try:
@@ -90,6 +101,24 @@ def _train(trainer: Trainer, train: steering.Train, checkpoint: object, is_trial
             return _resume(job, trainer, train, resume) if resume else train(None)
     finally:
         job.end_run()
+
+
+def _settle_the_start(job: Job, trainer: Trainer, output: str) -> Resume | None:
+    plan, run, args = job.plan(), job.begin_run(output), trainer.args
+    resume, objection = job.take_resume(run, output, args.process_index), plan.objection
+    if not resume and plan.requeued and args.local_process_index == 0:
+        run_dir = (sentinel_of(trainer) or _Attached()).config.run_dir
+        try:
+            resume = resuming.after_a_requeue(plan.requeued, RunFolder(Path(run_dir or Path(output, NAME))), output)
+        except CannotResume as error:
+            objection = str(error)
+    own = agreement.Beginning(resume=resume, set_aside=plan.set_aside.get(run, {}), objection=objection)
+    if not (agreed := agreement.settle(own, run, is_restart=plan.begins_again)):
+        return None
+    job.restart_run(agreed.set_aside)
+    if resume and agreed.resume:
+        resuming.make_way(agreed.resume, resume)
+    return agreed.resume
 
 
 def _rerun(trainer: Trainer, train: steering.Train, rerun: Rerun) -> NoReturn:

@@ -27,12 +27,12 @@ def supervised(config: Config) -> tuple[Config, Supervisor | None]:
     plan = job.plan()
     if plan.rerun or plan.rehearsal:  # It is recorded in its scratch output folder, so that it replaces nothing.
         config = replace(config, run_dir=None)
-    if plan.rerun or plan.resumes:  # The supervisor has chosen where to start, and judges that choice itself.
+    if plan.rerun or job.is_run_restarted():  # The supervisor has chosen where to start, and has judged that choice.
         config = replace(config, ignore=(*config.ignore, *(rule.name for rule in RESUME_RULES)))
     if fitting := plan.rehearsal and plan.rehearsal.fitting:  # It is meant to fail, and a cut row may break a rule.
         is_cut = any(size.length for size in fitting.sizes)
         config = replace(config, diagnose=False, record="ids", guard=config.guard and not is_cut)
-    return config, Supervisor(plan.command, job.register, leave_the_report)
+    return config, Supervisor(job.name, plan.command, job.register, leave_the_report)
 
 
 def leave_the_report(attempt: str) -> bool:

@@ -53,6 +53,7 @@ _TIME_TO_MEASURE = 300
 class Supervisor(NamedTuple):
     """What `hf-sentinel run` has to say to an attempt, and wants to be told."""
 
+    name: str
     command: list[str]
     register: Callable[[Path], dict[str, dict[int, str]]]
     """Tells the supervisor the attempt's folder, and returns the rows that it has set aside."""
@@ -86,6 +87,7 @@ class Attempt:
             libraries=libraries.loaded(),
             id_column=config.id_column,
             excerpts=config.excerpts,
+            supervisor=supervisor and supervisor.name,
             **facts,
         )
         recorder.join(ranks)

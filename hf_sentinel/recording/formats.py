@@ -37,6 +37,7 @@ class SlurmRun(Struct):
     start: int
     end: int
     """The time limit is reached then. Both times are zero before Slurm 23.02, whose environment lacks them."""
+    requeues: int = 0
 
 
 class Meta(Struct, kw_only=True):
@@ -62,6 +63,8 @@ class Meta(Struct, kw_only=True):
     libraries: dict[str, str] = field(default_factory=dict)
     id_column: str | None = None
     excerpts: bool = True
+    supervisor: str | None = None
+    """This names the `hf-sentinel run` that the rank is under."""
     launch: Launch | None = None
     """This is set if a framework started the run, and says how advice is worded."""
     slurm: SlurmRun | None = None
@@ -95,6 +98,8 @@ class Exit(Struct, kw_only=True):
     oom_killed: bool = False
     hardware: str = ""
     """The command's stderr has told of an uncorrectable error of this part."""
+    concluded: bool = False
+    """The job's report is stored and its restart is prepared, so the supervisors of other ranks may go on."""
 
 
 class Status(Struct, array_like=True):

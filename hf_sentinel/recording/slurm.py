@@ -40,7 +40,8 @@ class Cancellation(NamedTuple):
 def this_run() -> SlurmRun | None:
     if not (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal():
         return None
-    return SlurmRun(int(job), *(_number(os.environ.get(f"SLURM_JOB_{edge}_TIME", "")) for edge in ("START", "END")))
+    names = ("SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME", "SLURM_RESTART_COUNT")
+    return SlurmRun(int(job), *(_number(os.environ.get(name, "")) for name in names))
 
 
 def start_asking(job: int, answer: IO[bytes] | int) -> subprocess.Popen[bytes]:

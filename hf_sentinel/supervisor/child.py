@@ -7,13 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import msgspec
 import psutil
 
 from hf_sentinel import process
-from hf_sentinel.files import write_atomically
 from hf_sentinel.messages import InputError, listed, log, printable
 from hf_sentinel.recording import formats
 from hf_sentinel.recording.folder import records_of
@@ -21,6 +18,7 @@ from hf_sentinel.report import Report
 from hf_sentinel.supervisor import hangs
 from hf_sentinel.supervisor.job import VARIABLE, Job, Plan, Registered
 from hf_sentinel.supervisor.output import Clues, Relay
+from hf_sentinel.supervisor.peers import Peers
 from hf_sentinel.supervisor.shield.in_kernel import Shield
 
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
@@ -34,6 +32,8 @@ class Termination:
     exit: formats.Exit
     interrupted: bool = False
     """Whether the supervisor was told to end, in which case nothing is restarted."""
+    concluded_on: str | None = None
+    """The supervisor on this host has already stored the job's report."""
     last_error: str = ""
     attempts: list[Registered] = field(default_factory=list)
     stops: dict[str, Report] = field(default_factory=dict)
@@ -45,6 +45,9 @@ class Termination:
     @property
     def failed(self) -> bool:
         return self.code != 0 or self.exit.hung
+
+    def peers(self, job: Job) -> Peers:
+        return Peers(job.name, self.attempts[-1].attempt if self.attempts else None)
 
 
 def run_once(
@@ -80,8 +83,10 @@ def run_once(
         ends_all = bool(hang or plan.is_thrown_away)
     finally:
         own |= _marked(job)
+        if hang:  # A launcher gets the time to end its ranks on other machines.
+            _end(own & _ranks(job), gently=False)
         if ends_all or child.returncode:
-            _end(own if ends_all else own & _ranks(job), gently=not hang)
+            _end(own if ends_all else own & _ranks(job), gently=True)
         child.wait()
         left_running, spared = _living(own), shield.close()
         for relay in relays:
@@ -107,8 +112,7 @@ def run_once(
     )
     if outcome.interrupted and outcome.failed:
         end_what_was_left(outcome)
-    if outcome.attempts:
-        _leave_note(outcome.attempts[-1].attempt, seen)
+    outcome.peers(job).note_exit(seen)
     return outcome
 
 
@@ -129,7 +133,7 @@ def _ranks(job: Job) -> set[psutil.Process]:
     for registered in job.attempts():
         with suppress(InputError):
             for record in records_of(registered.attempt):
-                ranks.update(process.family(record.meta.pid) if record.alive and not record.ending else ())
+                ranks.update(process.family(record.meta.pid) if record.is_local and record.alive else ())
     return ranks
 
 
@@ -140,14 +144,6 @@ def _notes_on_writes(job: Job, spared: list[str]) -> list[str]:
     if job.was_unshielded:
         notes.append("on this system your files were shielded only from writes by Python, torch.save and safetensors")
     return notes
-
-
-def _leave_note(attempt: Path, seen: formats.Exit) -> None:
-    with suppress(InputError, OSError):
-        for record in records_of(attempt):
-            if not (record.ending and record.ending.state == "finished"):
-                note = record.file(formats.META).with_name(formats.EXIT)
-                write_atomically(note, msgspec.json.encode(seen))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,10 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
-from hf_sentinel.files import write_atomically
+from hf_sentinel.files import cache_dir, write_atomically
+from hf_sentinel.messages import log, printable
+from hf_sentinel.recording import slurm
+from hf_sentinel.recording.formats import SlurmRun
 from hf_sentinel.recording.places import exists
 from hf_sentinel.rehearsal.progress import Rehearsal
 from hf_sentinel.report import Report
@@ -19,13 +23,17 @@ from hf_sentinel.rows import noting
 from hf_sentinel.supervisor.shield.ownership import Ownership
 
 VARIABLE = "HF_SENTINEL_JOB"
-_STARTUP = Path(__file__).parents[1] / "trainers" / "startup.py"
+_ELSEWHERE = "HF_SENTINEL_JOB_ELSEWHERE"
+"""This variable has the supervisor's host, and the plan for a machine that does not have the job's folder."""
+_STARTUP = Path(__file__).parents[1] / "trainers" / "startup" / "sitecustomize.py"
 _SHIELD = Path(__file__).with_name("shield")
 # The start-up file uses these names too.
 _PLAN, _OUTPUTS, _REFUSALS, _UNSHIELDED = "sentinel-plan.json", "outputs", "refusals", "unshielded"
 _SHIELD_COPY, _STOP = "_sentinel_shield", "stop-"
+_PREFLIGHT = "preflight-{}.json"
 _runs_begun = 0
 _output: str | None = None
+_agreed: dict[str, dict[int, str]] | None = None
 
 
 class Rerun(msgspec.Struct):
@@ -47,6 +55,10 @@ class Plan(msgspec.Struct, kw_only=True):
     preflight_only: bool = False
     rerun: Rerun | None = None
     rehearsal: Rehearsal | None = None
+    may_restart: bool = False
+    is_restart: bool = False
+    objection: str | None = None
+    """The command is started only to tell the ranks of other supervisors why the job ends."""
     resumes: dict[str, Resume | None] = {}
     """Where each run resumes, by output folder. None lets the run begin as its script says."""
     set_aside: dict[int, dict[str, dict[int, str]]] = {}
@@ -58,6 +70,16 @@ class Plan(msgspec.Struct, kw_only=True):
     def is_thrown_away(self) -> bool:
         return bool(self.preflight_only or self.rerun or self.rehearsal)
 
+    @property
+    def requeued(self) -> SlurmRun | None:
+        """Return the Slurm job of this process if it has been requeued, which counts as a restart."""
+        run = slurm.this_run() if self.may_restart else None
+        return run if run and run.requeues else None
+
+    @property
+    def begins_again(self) -> bool:
+        return self.is_restart or self.requeued is not None
+
 
 class Registered(NamedTuple):
     run: int
@@ -67,14 +89,14 @@ class Registered(NamedTuple):
 
 
 class Job:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, plan_elsewhere: Plan | None = None) -> None:
+        self.path, self._plan_elsewhere = path, plan_elsewhere
 
     @classmethod
     @contextmanager
     def new(cls) -> Iterator["Job"]:
-        with tempfile.TemporaryDirectory(prefix="hf-sentinel-job-") as folder:
-            shutil.copyfile(_STARTUP, Path(folder, "sitecustomize.py"))  # Python imports it in every process.
+        with tempfile.TemporaryDirectory(prefix="hf-sentinel-job-", dir=_shared_place()) as folder:
+            shutil.copyfile(_STARTUP, Path(folder, _STARTUP.name))  # Python imports it in every process.
             shutil.copyfile(noting.__file__, Path(folder, f"{noting.COPY}.py"))
             Path(folder, _SHIELD_COPY).mkdir()
             for name in ("__init__.py", "ownership.py", "in_python.py"):
@@ -86,19 +108,33 @@ class Job:
 
     @classmethod
     def current(cls) -> "Job | None":
-        path = os.environ.get(VARIABLE)
-        return cls(Path(path)) if path and Path(path, _PLAN).exists() else None
+        if not (path := os.environ.get(VARIABLE)):
+            return None
+        if Path(path, _PLAN).exists():
+            return cls(Path(path))
+        host, plan = msgspec.json.decode(os.environ.get(_ELSEWHERE, '["", null]'), type=tuple[str, Plan | None])
+        return cls(Path(path), plan) if plan and host != socket.gethostname() else None
+
+    @property
+    def name(self) -> str:
+        return self.path.name
 
     def prepare(self, plan: Plan) -> dict[str, str]:
         """Get ready for one start of the command. Returns its environment."""
         write_atomically(self.path / _PLAN, msgspec.json.encode(plan))
         for note in [*self.path.glob("attempt-*"), *self.path.glob("taken-*"), *self.path.glob(f"{_STOP}*")]:
             note.unlink()
-        search_path = os.pathsep.join(filter(None, [str(self.path), os.environ.get("PYTHONPATH")]))
-        return os.environ | plan.environment | {VARIABLE: str(self.path), "PYTHONPATH": search_path}
+        search_path = os.pathsep.join(filter(None, [str(self.path), str(_STARTUP.parent), os.getenv("PYTHONPATH")]))
+        short = Plan(
+            command=[], preflight_only=plan.is_thrown_away, may_restart=plan.may_restart, is_restart=plan.is_restart,
+            prints_reports=False,
+        )  # fmt: skip
+        elsewhere = msgspec.json.encode((socket.gethostname(), short)).decode()
+        ours = {VARIABLE: str(self.path), _ELSEWHERE: elsewhere, "PYTHONPATH": search_path}
+        return os.environ | plan.environment | ours
 
     def plan(self) -> Plan:
-        return msgspec.json.decode((self.path / _PLAN).read_bytes(), type=Plan)
+        return self._plan_elsewhere or msgspec.json.decode((self.path / _PLAN).read_bytes(), type=Plan)
 
     @staticmethod
     def begin_run(output: str | None = None) -> int:
@@ -107,10 +143,20 @@ class Job:
         return _runs_begun
 
     @staticmethod
+    def restart_run(set_aside: dict[str, dict[int, str]]) -> None:
+        """Note that the ranks have settled where this run begins, and which rows it leaves out."""
+        global _agreed
+        _agreed = set_aside
+
+    @staticmethod
+    def is_run_restarted() -> bool:
+        return _agreed is not None
+
+    @staticmethod
     def end_run() -> None:
         """Note that `train()` has returned, so that nothing recorded later counts as the run that can be resumed."""
-        global _output
-        _output = None
+        global _output, _agreed
+        _output = _agreed = None
 
     def take_resume(self, run: int, output: str, rank: int) -> Resume | None:
         """Return where this run resumes. A rank gets each answer once, as a later run may share its folder or place."""
@@ -124,8 +170,9 @@ class Job:
 
     def register(self, attempt: Path) -> dict[str, dict[int, str]]:
         """Tell the supervisor where this run is recorded. Returns the rows that it has set aside."""
-        write_atomically(self.path / attempt.name, msgspec.json.encode((_runs_begun, str(attempt), _output)))
-        return self.plan().set_aside.get(_runs_begun, {})
+        if not self._plan_elsewhere:
+            write_atomically(self.path / attempt.name, msgspec.json.encode((_runs_begun, str(attempt), _output)))
+        return _agreed or self.plan().set_aside.get(_runs_begun, {})
 
     def attempts(self) -> list[Registered]:
         """Return the attempts of the command's latest start, oldest first."""
@@ -142,7 +189,10 @@ class Job:
         raise SystemExit(1)
 
     def note_refusal(self, reason: str) -> None:
-        with open(self.path / _REFUSALS, "a") as file:
+        if self._plan_elsewhere:
+            log.error("%s", printable(reason))
+            return
+        with open(self.path / f"{_REFUSALS}@{socket.gethostname()}", "a") as file:
             file.write(json.dumps(reason) + "\n")
 
     def refusal(self) -> str | None:
@@ -154,9 +204,8 @@ class Job:
         return bool(self._lines(_UNSHIELDED))
 
     def _lines(self, name: str) -> list[str]:
-        with suppress(FileNotFoundError):
-            return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
-        return []
+        notes = sorted(self.path.glob(f"{name}@*"))
+        return [json.loads(line) for note in notes for line in note.read_text().splitlines()]
 
     def save_stop(self, attempt: str, report: Report) -> None:
         write_atomically(self.path / f"{_STOP}{attempt}.json", report.to_json().encode())
@@ -166,10 +215,19 @@ class Job:
         paths = sorted(self.path.glob(f"{_STOP}*.json"))
         return {path.stem.removeprefix(_STOP): Report.from_json(path.read_bytes()) for path in paths}
 
-    def save_preflight(self, report: Report) -> None:
-        write_atomically(self.path / "preflight.json", report.to_json().encode())
+    def save_preflight(self, report: Report, *, is_first_rank: bool) -> None:
+        write_atomically(self.path / _PREFLIGHT.format(is_first_rank), report.to_json().encode())
 
-    def preflight(self) -> Report | None:
+    def preflight(self, *, of_first_rank: bool) -> Report | None:
         with suppress(OSError):
-            return Report.from_json((self.path / "preflight.json").read_bytes())
+            return Report.from_json((self.path / _PREFLIGHT.format(of_first_rank)).read_bytes())
         return None
+
+
+def _shared_place() -> Path | None:
+    """Return a folder that the machines of a cluster are likely to share, or None for the temporary folder."""
+    if shutil.which("srun"):
+        with suppress(OSError):
+            (place := cache_dir().absolute() / "jobs").mkdir(mode=0o700, parents=True, exist_ok=True)
+            return place if os.access(place, os.W_OK) else None
+    return None

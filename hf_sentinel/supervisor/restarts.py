@@ -1,15 +1,19 @@
 """Run, diagnose, set aside what is proven bad, and resume."""
 
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from hf_sentinel.diagnosis.interruptions import report_on_interruption
 from hf_sentinel.diagnosis.post_mortem import examine
 from hf_sentinel.messages import InputError, listed, log, printable
-from hf_sentinel.recording.folder import records_of
+from hf_sentinel.recording.folder import records_of, stored_report
 from hf_sentinel.report import Diagnosis, Report
+from hf_sentinel.report.data import INTERRUPTIONS
 from hf_sentinel.supervisor.child import Termination, end_what_was_left, run_once
 from hf_sentinel.supervisor.job import Job, Plan
-from hf_sentinel.supervisor.resuming import CannotResume, JobCheckpoints
+from hf_sentinel.supervisor.peers import Peers
+from hf_sentinel.supervisor.resuming import CannotResume, JobCheckpoints, output_folders
 
 _REPLAY_SECONDS = 300
 
@@ -17,20 +21,19 @@ _REPLAY_SECONDS = 300
 def report_on(outcome: Termination) -> Report | None:
     """Diagnose a start, or return None if it succeeded.
 
-    A run that vanished in mid-step has failed, even with code 0. The last attempt's stop leaves `outcome.stops`.
+    Even with code 0, a run has failed if it vanished in mid-step or ended early on SIGTERM. A supervisor that was
+    told to end has no time for a replay. The last attempt's stop leaves `outcome.stops`.
     """
     last = outcome.attempts[-1].attempt.name if outcome.attempts else ""
     stop = outcome.stops.pop(last, None) if outcome.failed else None
     with suppress(InputError, IndexError):
-        attempt = outcome.attempts[-1].attempt
-        endings = [record.ending for record in records_of(attempt)]
-        if (
-            (outcome.failed or not all(endings))
-            and not (report := examine(attempt, seconds=_REPLAY_SECONDS)).ok
-            and report.status != "finished"
-        ):
-            return report
-    if stop or not outcome.failed:
+        records = records_of(attempt := outcome.attempts[-1].attempt)
+        is_cut_short = outcome.failed or not all(record.ending for record in records)
+        if report_on_interruption(records) or (is_cut_short and not outcome.interrupted):
+            report = (outcome.concluded_on and stored_report(attempt)) or examine(attempt, seconds=_REPLAY_SECONDS)
+            if not report.ok and report.status != "finished":
+                return report
+    if stop or outcome.interrupted or not outcome.failed:
         return stop  # The stop may have had no room for a record.
     seen = outcome.exit
     diagnosis = Diagnosis(
@@ -44,57 +47,84 @@ def report_on(outcome: Termination) -> Report | None:
 
 def supervise(command: list[str], *, restarts: int, hang_timeout: float | None, show: Callable[[Report], None]) -> bool:
     """Run the command, restart it after failures, and return whether it succeeded in the end."""
-    plan, left_out = Plan(command=command), list[str]()
+    plan, left_out = Plan(command=command, may_restart=restarts > 0), list[str]()
     with Job.new() as job:
-        checkpoints = JobCheckpoints(job, command)
+        checkpoints = JobCheckpoints(job.path.stat().st_mtime)
         for left in range(restarts, -1, -1):
             outcome = run_once(job, plan, hang_timeout=hang_timeout)
-            report = None if outcome.interrupted or job.refusal() else report_on(outcome)
-            for earlier in outcome.stops.values():
-                show(earlier)
-            if outcome.interrupted:
-                log.warning("told to end; the command ended with %s", outcome.exit.description)
-                return not outcome.failed
-            if reason := job.refusal():
-                return _cannot_resume(reason)
-            if report is None:
-                if left_out:
-                    log.warning("finished without %s", listed(left_out, 50))
-                return True
-            log.error("the command ended with %s", outcome.exit.description)
-            try:
-                if not (left and _prepare_restart(plan, outcome, report, checkpoints)):
+            peers, refusal = outcome.peers(job), None if outcome.interrupted else job.refusal()
+            with peers.turn(outcome.exit) as outcome.concluded_on:
+                report = None if refusal else report_on(outcome)
+                for earlier in outcome.stops.values() if peers.has_first_rank else ():
+                    show(earlier)
+                if refusal:
+                    log.error("%s", _cannot_resume(refusal))
                     return False
-            finally:
-                show(report)  # If the job ends here, this is the last thing on the screen.
-            if names := _names_of_blamed(report):
-                log.warning("setting aside %s", listed(names))
-                left_out += names
-            log.warning("restarting (%d of %d)", restarts - left + 1, restarts)
+                if outcome.interrupted:
+                    log.warning("told to end; the command ended with %s", outcome.exit.description)
+                elif report:
+                    log.error("the command ended with %s", outcome.exit.description)
+                elif left_out:
+                    log.warning("finished without %s", listed(left_out, 50))
+                if not report:
+                    return not outcome.failed
+                try:
+                    may_go_on = left and not (outcome.interrupted or plan.objection)
+                    if not (may_go_on and _prepare_restart(job, plan, outcome, report, checkpoints, peers)):
+                        return False
+                finally:  # If the job ends here, the report is the last thing on the screen.
+                    if outcome.concluded_on:
+                        log.error("the job's report is in the output of %s", printable(outcome.concluded_on))
+                    elif peers.has_first_rank or not (peers.are_out_of_sight and peers.know_the_same):
+                        show(report)
+            if not plan.objection:
+                if names := _names_of_blamed(report):
+                    log.warning("setting aside %s", listed(names))
+                    left_out += names
+                log.warning("restarting (%d of %d)", restarts - left + 1, restarts)
     return False
 
 
-def _prepare_restart(plan: Plan, outcome: Termination, report: Report, checkpoints: JobCheckpoints) -> bool:
+def _prepare_restart(
+    job: Job, plan: Plan, outcome: Termination, report: Report, checkpoints: JobCheckpoints, peers: Peers
+) -> bool:
     """Change the plan for the next start, or say why there is none and return False."""
+    plan.is_restart = True
+    if _is_meant_to_end(report, outcome):
+        log.error("not restarting: the job was told to end")
+        return False
     if reason := _futile(report, plan, outcome):
         log.error("not restarting: %s", reason)
+    else:
+        end_what_was_left(outcome)
+        try:
+            plan.resumes = checkpoints.resumes(outcome.attempts, output_folders(job, plan.command), _bad_step(report))
+        except CannotResume as error:
+            log.error("%s", _cannot_resume(reason := str(error)))
+        else:
+            _set_aside(plan, outcome, report)
+            return True
+    if peers.are_out_of_sight and not peers.know_the_same:  # Their supervisors would restart, and wait for us.
+        log.warning("starting the command once more, only to tell the other machines")
+        plan.objection = f"on {socket.gethostname()}, {reason}"
+    return bool(plan.objection)
+
+
+def _is_meant_to_end(report: Report, outcome: Termination) -> bool:
+    """Tell whether Slurm wants its machines back, or the script has chosen to end. A stray SIGTERM is neither."""
+    verdict = report.diagnosis.verdict if report.diagnosis else None
+    if verdict not in INTERRUPTIONS:
         return False
-    end_what_was_left(outcome)
-    try:
-        plan.resumes = checkpoints.resumes(outcome.attempts, _bad_step(report))
-    except CannotResume as error:
-        return _cannot_resume(str(error))
-    _set_aside(plan, outcome, report)
-    return True
-
-
-def _cannot_resume(reason: str) -> bool:
-    log.error(
-        "cannot resume, so the job stops here: %s. To go on, pass a whole checkpoint as resume_from_checkpoint, or "
-        "choose a new output_dir.",
-        printable(reason),
+    return not outcome.failed or (
+        verdict != "terminated" and bool(records_of(outcome.attempts[-1].attempt)[0].meta.slurm)
     )
-    return False
+
+
+def _cannot_resume(reason: str) -> str:
+    return (
+        f"cannot resume, so the job stops here: {printable(reason)}. To go on, pass a whole checkpoint as "
+        "resume_from_checkpoint, or choose a new output_dir."
+    )
 
 
 def _bad_step(report: Report) -> int | None:

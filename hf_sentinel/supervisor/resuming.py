@@ -7,11 +7,14 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from hf_sentinel.checkpoints import files
 from hf_sentinel.messages import InputError, listed, log
-from hf_sentinel.recording.folder import records_of
+from hf_sentinel.recording.folder import RunFolder, records_of
+from hf_sentinel.recording.formats import SlurmRun
+from hf_sentinel.recording.record import Record
 from hf_sentinel.supervisor.job import Job, Registered, Resume
 
 _SEARCH_DEPTH, _SEARCH_SECONDS = 4, 5
@@ -24,21 +27,18 @@ class CannotResume(Exception):
 class JobCheckpoints:
     """The checkpoints that a job has written, over all of its starts."""
 
-    def __init__(self, job: Job, command: list[str]) -> None:
-        self._job, self._command, self._since = job, command, job.path.stat().st_mtime
+    def __init__(self, since: float) -> None:
+        self._since = since
         self._finished: dict[str, dict[int, str]] = defaultdict(dict)
         self._scripts_own: set[str] = set()
         self._failed: Registered | None = None
 
-    def resumes(self, attempts: list[Registered], bad_step: int | None) -> dict[str, Resume | None]:
+    def resumes(self, attempts: list[Registered], folders: set[str], bad_step: int | None) -> dict[str, Resume | None]:
         """Return where each output folder resumes, and move later checkpoints aside.
 
         `bad_step` is an update to undo.
         """
-        self._read(attempts)
-        folders = set(self._job.outputs())
-        if not folders and not attempts:
-            folders = set(_folders_with_checkpoints(self._command))
+        self.read(attempts)
         undone = attempts[-1].output if bad_step else None
         if undone and bad_step:
             self._finished[undone] = {step: path for step, path in self._finished[undone].items() if step < bad_step}
@@ -54,7 +54,8 @@ class JobCheckpoints:
             _move_aside(paths)
         return resumes
 
-    def _read(self, attempts: list[Registered]) -> None:
+    def read(self, attempts: list[Registered]) -> None:
+        """Take in the attempts of one start."""
         runs: dict[str, set[tuple[int, int]]] = defaultdict(set)
         for registered in attempts:
             with suppress(InputError):
@@ -81,7 +82,8 @@ class JobCheckpoints:
             return None
         step, path = max(found.items())
         if path not in self._scripts_own and (missing := files.absent_parts(Path(path))):
-            raise CannotResume(f"{path} has no {listed(missing)}: it is damaged, or save_only_model is set")
+            why = "save_only_model is set, or the machines share no disk and save_on_each_node is not set"
+            raise CannotResume(f"{path} has no {listed(missing)}: it is damaged, or {why}")
         return Resume(path, step, self._failed.run if self._failed and self._failed.output == folder else None)
 
     def _written(self, folder: str, after: int = -1) -> list[Path]:
@@ -96,15 +98,51 @@ class JobCheckpoints:
         return False
 
 
+def after_a_requeue(now: SlurmRun, folder: RunFolder, output: str) -> Resume | None:
+    """Return where a run resumes if Slurm has begun its job anew. Only the records remain of the last supervisor."""
+    earlier: list[tuple[Path, Record]] = []
+    for attempt in folder.attempts():
+        with suppress(InputError):
+            first = records_of(attempt)[0]
+            if (then := first.meta.slurm) and then.job == now.job:
+                if then.requeues == now.requeues:  # This supervisor has seen the folder at work, and knows best.
+                    return None
+                earlier.append((attempt, first))
+    if not earlier:
+        return None
+    for (_, before), (_, after) in pairwise(earlier):
+        if before.ending and before.ending.state == "finished" and not after.meta.resumed_from:
+            raise CannotResume(f"several training runs share {output}, so one would write over another's")
+    checkpoints = JobCheckpoints(earlier[0][1].meta.started)
+    for attempt, _ in earlier:
+        checkpoints.read([Registered(0, attempt, output)])
+    return checkpoints.resumes([], {output}, None)[output]
+
+
+def output_folders(job: Job, command: list[str]) -> set[str]:
+    return set(job.outputs() or (() if job.attempts() else _folders_with_checkpoints(command)))
+
+
+def make_way(chosen: Resume, offered: Resume) -> None:
+    """Move aside the checkpoints that this machine has finished and another has not."""
+    found = files.checkpoints_of(Path(offered.checkpoint).parent)
+    if later := [path for step, path in found.items() if chosen.step < step <= offered.step]:
+        _move_aside(later)
+
+
 def _move_aside(paths: list[Path]) -> None:
-    """Trainer neither rotates nor pushes a folder of this name."""
+    """Trainer neither rotates nor pushes a folder of this name. Several ranks may move the same paths at once."""
     try:
         shelter = Path(tempfile.mkdtemp(prefix="_before-restart-", dir=paths[0].parent))
         for path in paths:
-            path.rename(shelter / path.name)
+            with suppress(FileNotFoundError):
+                path.rename(shelter / path.name)
+        if moved := sorted(os.listdir(shelter)):
+            log.warning("moved %s to %s, since the restart begins earlier", listed(moved), shelter)
+        else:
+            shelter.rmdir()
     except OSError as error:
         raise CannotResume(f"{paths[0]} would be written over, and cannot be moved ({error.strerror})") from None
-    log.warning("moved %s to %s, since the restart begins earlier", listed(path.name for path in paths), shelter)
 
 
 def _folders_with_checkpoints(command: list[str]) -> Iterator[str]:

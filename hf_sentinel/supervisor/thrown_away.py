@@ -26,10 +26,12 @@ def run_and_discard(
     return outcome
 
 
-def preflight_only(command: list[str]) -> Report:
+def preflight_only(command: list[str]) -> tuple[Report, bool]:
+    """Return the report, and whether to print it. Of several supervisors, that of the first rank does."""
     with Job.new() as job:
         outcome = run_and_discard(job, Plan(command=command, preflight_only=True), "checked")
-        report = job.preflight()
+        first = job.preflight(of_first_rank=True)
+        report = first or job.preflight(of_first_rank=False)
     if not report:
         ending = outcome.exit.description
         raise InputError(f"the command ended with {ending} before any Trainer began to train, so nothing was checked")
@@ -40,7 +42,7 @@ def preflight_only(command: list[str]) -> Report:
             "`hf-sentinel preflight` on the data's files."
         )
     report.notes += outcome.notes
-    return report
+    return report, report is first
 
 
 def refuse_if_partly_read(report: Report) -> None:

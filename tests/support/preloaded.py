@@ -8,7 +8,7 @@ from importlib import import_module
 import hf_sentinel
 
 _MODELS = ["bart", "bert", "gpt2", "llama", "t5", "whisper"]
-_LEFT_OUT = ("hf_sentinel.__main__", "hf_sentinel.trainers.startup", "hf_sentinel.integrations.measurement")
+_LEFT_OUT = ("hf_sentinel.__main__", "hf_sentinel.integrations.measurement")
 
 gc.disable()
 for _name in [

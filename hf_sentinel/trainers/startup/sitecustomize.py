@@ -1,4 +1,6 @@
-"""The `sitecustomize` of a supervised command. The supervisor copies this file; the package never imports it.
+"""The `sitecustomize` of a supervised command. The package never imports it.
+
+The supervisor copies this file into the job's folder. A machine that does not have that folder finds it here.
 
 While Transformers is being imported, any other module may be half imported too, ours included. So the hooks are
 placed with the standard library alone, and hf_sentinel is imported only when the script first calls one.
@@ -17,16 +19,20 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
-_JOB = os.path.dirname(__file__)
+_JOB = os.environ.get("HF_SENTINEL_JOB", "")
 _PLAN = "sentinel-plan.json"
 _SHIELD, _STOP = "_sentinel_shield", "stop-"
 _CHILD_FAILED = ("CalledProcessError", "ChildFailedError")
 _ownership: Any = None
 
 
+def _host() -> str:
+    return importlib.import_module("_socket").gethostname()  # `socket` takes longer, and every process comes here.
+
+
 def _note(name: str, text: str) -> None:
     if os.path.isdir(_JOB):  # A process may outlive its supervisor.
-        with open(os.path.join(_JOB, name), "a") as file:
+        with open(os.path.join(_JOB, f"{name}@{_host()}"), "a") as file:  # NFS loses appends from two machines.
             file.write(json.dumps(text) + "\n")
 
 
@@ -73,6 +79,8 @@ def _hook_arguments(module: ModuleType) -> None:
         if _is_thrown_away():
             _attach(lambda attach: attach.to_arguments(self))
         original(self)
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            _attach(lambda attach: attach.to_process_group())
 
     module.TrainingArguments.__post_init__ = complete
 
@@ -135,21 +143,44 @@ def _quieten_launchers() -> None:
     sys.excepthook = hook
 
 
+def _is_ours(folder: str) -> bool:
+    in_the_package = folder.endswith(os.path.join("hf_sentinel", "trainers", "startup"))
+    return in_the_package or os.path.exists(os.path.join(folder, _PLAN))
+
+
 def _run_shadowed_sitecustomize() -> None:
-    others = [entry for entry in sys.path if not os.path.exists(os.path.join(entry, _PLAN))]
+    others = [entry for entry in sys.path if not _is_ours(entry)]
     if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others)) and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+def _plan_beside_the_supervisor() -> Any:
+    with open(os.path.join(_JOB, _PLAN), "rb") as file:
+        return json.load(file)
+
+
+def _plan_on_another_machine() -> Any:
+    """Return None on the supervisor's own machine, where the job's folder is missing only once the job has ended."""
+    host, plan = json.loads(os.environ.get("HF_SENTINEL_JOB_ELSEWHERE", "[null, null]"))
+    if plan and host != _host() and plan["preflight_only"]:
+        print(
+            f"hf-sentinel: {_host()} does not have {_JOB}, so the command would train for real there. Set "
+            "HF_SENTINEL_CACHE to a folder that the machines share.",
+            file=sys.stderr,
+        )
+        os._exit(1)
+    return plan if host != _host() else None
+
+
 if __name__ == "sitecustomize":
-    if os.environ.get("HF_SENTINEL_JOB") and os.path.exists(os.path.join(_JOB, _PLAN)):
-        with open(os.path.join(_JOB, _PLAN), "rb") as _file:
-            _plan = json.load(_file)
+    _has_folder = bool(_JOB) and os.path.exists(os.path.join(_JOB, _PLAN))
+    if _plan := _plan_beside_the_supervisor() if _has_folder else _plan_on_another_machine():
         if _is_thrown_away():
             _shield_files()
-        _noting = importlib.import_module("_sentinel_noting")
-        _noting.watch_opening()
-        _HOOKS["datasets.builder"] = _noting.watch_builders
+        if _has_folder:
+            _noting = importlib.import_module("_sentinel_noting")
+            _noting.watch_opening()
+            _HOOKS["datasets.builder"] = _noting.watch_builders
         sys.meta_path.insert(0, _AfterImport())
         _quieten_launchers()
     _run_shadowed_sitecustomize()

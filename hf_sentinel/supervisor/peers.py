@@ -1,0 +1,86 @@
+"""The other supervisors of one job, when each machine or task has its own. They meet only in the job's records."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from hf_sentinel.diagnosis.first_crash import first_crashes
+from hf_sentinel.files import write_atomically
+from hf_sentinel.messages import InputError
+from hf_sentinel.recording import formats
+from hf_sentinel.recording.folder import records_of
+from hf_sentinel.recording.record import Record
+
+_LONGEST_ENDING, _LONGEST_VERDICT = 40, 400
+"""These waits are in seconds. torchrun gives its ranks 30 to end."""
+
+
+class Peers:
+    """One supervisor diagnoses a failed attempt and prepares the restart, and the others then do as it did."""
+
+    def __init__(self, supervisor: str, attempt: Path | None) -> None:
+        self._supervisor, self._attempt = supervisor, attempt
+        self._read()
+
+    def _read(self) -> None:
+        self._records: list[Record] = []
+        with suppress(InputError):
+            self._records = records_of(self._attempt) if self._attempt else []
+
+    def _is_own(self, record: Record) -> bool:
+        return record.meta.supervisor in (None, self._supervisor)
+
+    @property
+    def are_out_of_sight(self) -> bool:
+        """Tell whether some ranks are recorded on disks that this machine does not have."""
+        return bool(self._records) and len(self._records) < self._records[0].meta.ranks
+
+    @property
+    def has_first_rank(self) -> bool:
+        return not self._records or (self._records[0].meta.rank == 0 and self._is_own(self._records[0]))
+
+    @property
+    def know_the_same(self) -> bool:
+        """Tell whether the ranks were stopped together, so that each supervisor has the same report."""
+        return not first_crashes(self._records)
+
+    def note_exit(self, seen: formats.Exit) -> None:
+        """Write into the records of this supervisor's ranks what it saw from outside."""
+        for record in filter(self._is_own, self._records):
+            if not _has_finished(record):
+                with suppress(OSError):
+                    note = record.file(formats.META).with_name(formats.EXIT)
+                    write_atomically(note, msgspec.json.encode(seen))
+
+    @contextmanager
+    def turn(self, seen: formats.Exit) -> Iterator[str | None]:
+        """Yield the host of the supervisor that has concluded on the attempt, or None if that falls to this one."""
+        if all(map(self._is_own, self._records)) or all(map(_has_finished, filter(self._is_own, self._records))):
+            yield None
+            return
+        self._wait(lambda: all(record.exit or _has_finished(record) for record in self._records), _LONGEST_ENDING)
+        # The machine that failed first has the key to its record. A machine that is gone has left no note.
+        in_turn = [*(crash.record for crash in first_crashes(self._records)), *self._records]
+        speaker = next((record for record in in_turn if record.exit), None)
+        if speaker and not (self._concluded() or self._is_own(speaker)):
+            self._wait(self._concluded, _LONGEST_VERDICT)
+        try:
+            yield self._concluded()
+        finally:
+            self.note_exit(msgspec.structs.replace(seen, concluded=True))
+
+    def _concluded(self) -> str | None:
+        return next((record.meta.host for record in self._records if record.exit and record.exit.concluded), None)
+
+    def _wait(self, is_done: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not is_done() and time.monotonic() < deadline:
+            time.sleep(0.5)
+            self._read()
+
+
+def _has_finished(record: Record) -> bool:
+    return bool(record.ending and record.ending.state == "finished")
