@@ -2,11 +2,14 @@
 
 import json
 import shlex
+import shutil
+import sys
 
 import pytest
 
 from tests.cluster import restartable
 from tests.cluster.harness import finish, wait_for
+from tests.support.processes import ROOT, run
 
 ROW = f"train[{restartable.ROW}]"
 CHECKS_OFF = {"HF_SENTINEL_PREFLIGHT": 0, "HF_SENTINEL_GUARD": 0}
@@ -16,8 +19,8 @@ BOTH_WAYS = pytest.mark.parametrize("way", ["around", "inside"])
 
 def command(way, *arguments, options=""):
     training = "sh -c " + shlex.quote(f"exec {LAUNCH} {restartable.__file__} {' '.join(map(str, arguments))}")
-    run = f"hf-sentinel run {options} --"
-    return {"around": f"{run} srun {training}", "inside": f"srun {run} {training}", "plain": f"srun {training}"}[way]
+    ours = f"hf-sentinel run {options} --"
+    return {"around": f"{ours} srun {training}", "inside": f"srun {ours} {training}", "plain": f"srun {training}"}[way]
 
 
 def weights(folder):
@@ -61,6 +64,7 @@ def test_with_the_checks_off_the_crash_is_bisected_to_that_row(cluster, tmp_path
     (report,) = reports(job.output)
     found = report["diagnosis"]
     assert (found["verdict"], found["rows"], found["rank"]) == ("bad-sample", [restartable.ROW], 1)
+    assert found["host"] == "bravo"
 
 
 @pytest.mark.parametrize("way", ["around", "around, with a cache on each host", "inside"])
@@ -150,3 +154,15 @@ def test_a_preempted_job_says_so_and_resumes_when_it_is_requeued(cluster, tmp_pa
     assert job.wait() == "COMPLETED", job.output
     assert job.output.count(f"resuming from {tmp_path}/out/checkpoint-4") == 2
     assert weights(tmp_path) == undisturbed
+
+
+def test_the_guides_sbatch_file(cluster, tmp_path):
+    folder = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("out"))
+    assert (folder / "train.sbatch").read_text() in (ROOT / "docs/guides/gpus.md").read_text()
+    for words in (["--make-data"], []):  # The hosts have no way to the Hub, so this also fills the cache.
+        run(sys.executable, "train.py", "data", *words, cwd=folder)
+    shutil.rmtree(folder / "out")
+    job = cluster.submit(folder / "train.sbatch", folder)
+    assert job.wait() == "COMPLETED", job.output
+    assert job.output.count("skipped train[57]") == 1
+    assert len(list(folder.glob("out/train/checkpoint-2/rng_state_*"))) == 2

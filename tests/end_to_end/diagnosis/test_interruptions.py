@@ -38,7 +38,7 @@ def terminated(tmp_path_factory):
 
 
 def test_sigterm_is_no_crash_and_the_advice_resumes_the_run(terminated, tmp_path, cli):
-    assert answer(terminated) == ("interrupted", "preempted", "checkpoint-8")
+    assert answer(terminated) == ("interrupted", "terminated", "checkpoint-8")
     result = cli("diagnose", terminated)
     assert result.exit_code == 1
     assert "does not say who sent it" in " ".join(result.stdout.split())
@@ -134,7 +134,7 @@ def save_and_stop(control):
     [
         (lambda _: None, 0, ("finished", None, None)),
         (save_and_stop, 0, ("interrupted", "preempted", "checkpoint-9")),
-        (lambda _: sys.exit(3), 3, ("interrupted", "preempted", "checkpoint-8")),
+        (lambda _: sys.exit(3), 3, ("interrupted", "terminated", "checkpoint-8")),
     ],
 )
 def test_the_scripts_own_handler_runs_and_decides_how_the_run_ends(tmp_path, handle, code, expected):
@@ -154,7 +154,7 @@ def test_loader_workers_that_die_of_the_same_signal_are_no_crash(tmp_path):
         trainer_that_waits(tmp_path, end_all, enable_jit_checkpoint=True, dataloader_num_workers=1).train()
 
     assert in_child(script) == 1
-    assert answer(tmp_path) == ("interrupted", "preempted", "checkpoint-8")
+    assert answer(tmp_path) == ("interrupted", "terminated", "checkpoint-8")
 
 
 @pytest.mark.slow
@@ -165,7 +165,7 @@ def test_one_rank_that_is_told_to_end_is_named_unless_the_other_record_is_absent
 
     assert on_two_ranks(lambda: trainer_that_waits(tmp_path, wait).train()) == [1, -signal.SIGTERM]
     elsewhere = shutil.copytree(tmp_path / "_sentinel", tmp_path / "copy" / "_sentinel")
-    assert answer(tmp_path) == ("interrupted", "preempted", "checkpoint-8")
+    assert answer(tmp_path) == ("interrupted", "terminated", "checkpoint-8")
     assert diagnose(tmp_path).diagnosis.rank == 1
     shutil.rmtree(next(elsewhere.glob("attempt-*/rank-0")))
     assert answer(elsewhere)[:2] == ("failed", "inconclusive")
