@@ -37,7 +37,7 @@ test-cluster: $(VENV)/installed
 	$(BIN)/python -m pytest tests/cluster/check_*.py $(ARGS)
 
 benchmarks: $(VENV)/installed
-	for name in scan shared_scan chat start callback_start step contract bisection real_size in_place lines; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in scan shared_scan chat start callback_start step large_batches agreement contract bisection real_size in_place lines; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 docs: $(VENV)/installed
 	{ sed '/^## /,$$d' $(RULES); $(BIN)/hf-sentinel rules --format markdown; } > $(RULES).new

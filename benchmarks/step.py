@@ -1,17 +1,15 @@
 """What Sentinel adds to a Trainer step, beside the same run without it.
 
-python -m benchmarks.step [--quick]
+python -m benchmarks.step [CASE ...] [--turns 50] [--processor-time]
 """
 
-import os
+import argparse
 import queue
 import random
-import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -19,10 +17,8 @@ import transformers as hf
 from datasets import Dataset
 
 from hf_sentinel import Sentinel
-from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording.folder import attempt_at, records_of
 from tests.support import tiny
-from tests.support.processes import on_two_ranks
 
 VOCAB = 50_257
 """GPT-2's. Small ids would take fewer bytes in the record than real ones do."""
@@ -50,23 +46,15 @@ class HostOnly(torch.nn.Module):
         return self.layers(input_ids=FOUR_TOKENS, labels=FOUR_TOKENS).loss
 
 
-class Clock(hf.TrainerCallback):
-    def __init__(self):
-        self.ticks = []
-
-    def on_step_end(self, *args, **kwargs):
-        self.ticks.append(time.perf_counter())
-
-
-class Turns(Clock):
+class Turns(hf.TrainerCallback):
     """Waits after each turn of steps while the other run has its own, so that both meet the same machine."""
 
-    def __init__(self, steps):
-        super().__init__()
-        self.steps, self.go, self.means = steps, queue.SimpleQueue(), queue.SimpleQueue()
+    def __init__(self, steps, clock):
+        self.steps, self.clock, self.ticks = steps, clock, []
+        self.go, self.means = queue.SimpleQueue(), queue.SimpleQueue()
 
     def on_step_end(self, *args, **kwargs):
-        super().on_step_end()
+        self.ticks.append(self.clock())
         if len(self.ticks) == self.steps:
             self.means.put(np.diff(self.ticks[1:]).mean())  # The first steps of a turn warm the caches again.
             self.go.get()
@@ -77,17 +65,18 @@ class Turns(Clock):
         return self.means.get(timeout=300)
 
 
-def in_turns(rows, collator, steps, turns):
+def in_turns(rows, collator, steps, options, **settings):
     """The plain step and what Sentinel adds: the mean step of each turn, and then the median over the turns.
 
     The runs are threads of one process, since two processes that do the same differ by up to a tenth.
     """
+    turns = options.turns
     arguments = {"per_device_train_batch_size": 8, "max_steps": steps * (turns + 1), "logging_steps": 10**6}
     runs = ("plain", "watched")
-    clocks, threads, order, rounds = [Turns(steps) for _ in runs], [], random.Random(0), []
+    clocks, threads, order, rounds = [Turns(steps, options.clock) for _ in runs], [], random.Random(0), []
     with tempfile.TemporaryDirectory() as folder:
         for run, clock in zip(runs, clocks):
-            sentinels = [Sentinel()] if run == "watched" else []
+            sentinels = [Sentinel(**settings)] if run == "watched" else []
             trainer = tiny.trainer(folder, HostOnly(), rows, *sentinels, clock, collator=collator, **arguments)
             threads.append(threading.Thread(target=trainer.train, daemon=True))
             threads[-1].start()
@@ -100,29 +89,19 @@ def in_turns(rows, collator, steps, turns):
             thread.join()
         (record,) = records_of(attempt_at(Path(folder)))
         assert arguments["max_steps"] in record.steps, "the watched run was not recorded to its end"
-    return plain_and_added(rounds)
+    plain, watched = np.transpose(rounds)
+    return np.median(plain), np.median(watched - plain)
 
 
-def plain_and_added(rounds):
-    plain, *others = np.transpose(rounds)
-    return [np.median(plain), *(np.median(other - plain) for other in others)]
-
-
-def two_rank_steps(steps, *callbacks):
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = {"max_steps": steps, "logging_steps": 10**6, "ddp_backend": "gloo"}
-        tiny.trainer(folder, HostOnly(), token_rows(128, 128), *callbacks, collator=own_collator, **arguments).train()
-    return np.diff(callbacks[-1].ticks, prepend=callbacks[-1].ticks[0])
-
-
-def agreement():
-    """Within one run, whose ranks agree in every other turn of ten steps. Timed by itself a vote is far quicker."""
-    clock, vote = Clock(), Ranks.any
-    with mock.patch.object(Ranks, "any", lambda ranks, flag: vote(ranks, flag) if len(clock.ticks) // 10 % 2 else flag):
-        turns = two_rank_steps(1000, Sentinel(), clock).reshape(-1, 2, 10)
-    step, added = plain_and_added(turns[1:].mean(axis=2))
-    if torch.distributed.get_rank() == 0:
-        print(f"two ranks: agreeing adds {added * 1e6:.0f} us to {step * 1e3:.1f} ms, {added / step:.1%}", flush=True)
+def options_for(description, cases, turns):
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
+    parser.add_argument("--turns", type=int, default=turns)
+    parser.add_argument(
+        "--processor-time", dest="clock", action="store_const", const=time.thread_time, default=time.perf_counter,
+        help="count only the training thread's own time, for a machine that has other work",
+    )  # fmt: skip
+    return parser.parse_args()
 
 
 def own_collator(rows):
@@ -135,29 +114,21 @@ def token_rows(shortest, longest):
     return Dataset.from_dict({"input_ids": ids, "attention_mask": list(map(np.ones_like, ids)), "labels": ids})
 
 
+CASES = {
+    "default": lambda: (token_rows(128, 128), hf.default_data_collator),
+    "own": lambda: (token_rows(128, 128), own_collator),
+    "tensors": lambda: (token_rows(128, 128).with_format("torch"), hf.default_data_collator),
+    "padded": lambda: (token_rows(64, 128), hf.DataCollatorForSeq2Seq(tiny.tokenizer())),
+    "long": lambda: (token_rows(512, 512), hf.default_data_collator),
+}
+
+
 def main():
+    options = options_for(__doc__, CASES, turns=50)
     torch.set_num_threads(1)
-    short, padding = token_rows(128, 128), hf.DataCollatorForSeq2Seq(tiny.tokenizer())
-    for name, rows, collator in (
-        ("128 tokens, default collator", short, hf.default_data_collator),
-        ("64 to 128 tokens, DataCollatorForSeq2Seq", token_rows(64, 128), padding),
-        ("512 tokens, default collator", token_rows(512, 512), hf.default_data_collator),
-        ("128 tokens, a collator of one's own", short, own_collator),
-        ("128 tokens as tensors, default collator", short.with_format("torch"), hf.default_data_collator),
-    ):
-        plain, added = in_turns(rows, collator, steps=10, turns=100)
-        print(f"8 x {name}: +{added * 1e6:.0f} us on a {plain * 1e3:.2f} ms step, {added / plain:.1%}", flush=True)
-    if "--quick" in sys.argv:
-        return
-    clips = np.random.default_rng(0).standard_normal((32, 80, 3000), np.float32)
-    audio = Dataset.from_dict({"input_features": list(clips)}).with_format("torch")
-    plain, added = in_turns(audio, hf.default_data_collator, steps=8, turns=10)
-    print(
-        f"8 Whisper clips: +{added * 1e3:.1f} ms on a {plain * 1e3:.0f} ms step, {added * 1e3 / 7.68:.2f} ms per MB",
-        flush=True,
-    )
-    os.environ["OMP_NUM_THREADS"] = "1"
-    on_two_ranks(agreement)
+    for name in options.cases:
+        plain, added = in_turns(*CASES[name](), 10, options)
+        print(f"{name}: {added * 1e6:+.0f} us on a step of {plain * 1e3:.2f} ms, {added / plain:.1%}", flush=True)
 
 
 if __name__ == "__main__":

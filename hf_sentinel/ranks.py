@@ -128,7 +128,7 @@ class Ranks:
         missing_before = self._meeting and self._store.add(f"{self._meeting - 1}/arrived", 0) < self.size
         if not self._all_reach("arrived", _SHORTEST_ARRIVAL if have_met or missing_before else _LONGEST_ARRIVAL):
             problem = "Sentinel is not on every rank"
-        elif not (self._form("can form", alone=True) and self._form("formed", alone=False)):
+        elif not (self._form("can form", alone=True) and self._form("can meet") and self._form("formed", stays=True)):
             self._group, problem = None, "gloo does not start on every rank (see GLOO_SOCKET_IFNAME)"
         else:
             return
@@ -136,17 +136,20 @@ class Ranks:
             log.warning("%s, so each rank is watched by itself, and a stop saves no checkpoint", problem)
         _warned = True
 
-    def _form(self, stage: str, *, alone: bool) -> bool:
-        """Form a gloo group, and return whether all ranks could. Each tries `alone` first, so none waits in vain."""
+    def _form(self, stage: str, *, alone: bool = False, stays: bool = False) -> bool:
+        """Form a gloo group, and return whether all ranks could. Each tries `alone` first, so none waits in vain.
+
+        A group has one timeout, for forming and for its collectives. So the group that `stays`, and has the job's
+        timeout, is formed only once another has formed in a short time.
+        """
         import torch.distributed as dist
 
         assert self._store
         patience = min(_LONGEST_FORMING, self.timeout / 4)
-        members = (
-            (dist.HashStore(), 0, 1) if alone else (dist.PrefixStore(self._key(""), self._store), self.rank, self.size)
-        )
+        shared = dist.PrefixStore(self._key(f"{stage}/"), self._store)
+        members = (dist.HashStore(), 0, 1) if alone else (shared, self.rank, self.size)
         try:
-            self._group = dist.ProcessGroupGloo(*members, timedelta(seconds=patience))
+            self._group = dist.ProcessGroupGloo(*members, timedelta(seconds=self.timeout if stays else patience))
             self._store.add(self._key(stage), 1)
         except (RuntimeError, AttributeError):
             self.agree(f"{stage} by all", "no")
@@ -183,25 +186,23 @@ class Ranks:
         if self._group is None:
             return [value]
         content = pickle.dumps(value)
-        sizes = list(map(int, self._summed([len(content) * (rank == self.rank) for rank in range(self.size)])))
+        sizes = [int(size) for (size,) in self._exchanged([len(content)])]
         own = _tensor_of(content, max(sizes))
         parts = [own.new_empty(len(own)) for _ in sizes] if to_all or self.leads else []
-        collective = "Allgather" if to_all else "Gather"
-        getattr(self._group, collective.lower())([parts] if parts else [], [own], self._options(collective)).wait()
+        (self._group.allgather if to_all else self._group.gather)([parts] if parts else [], [own]).wait()
         return [pickle.loads(part.numpy()) for part in parts]
 
     def _summed(self, numbers: Sequence[float]) -> list[float]:
+        return [sum(column) for column in zip(*self._exchanged(numbers))]
+
+    def _exchanged(self, numbers: Sequence[float]) -> list[list[float]]:
+        """Return each rank's numbers. They are sent to all at once, where an all-reduce would go twice round a ring."""
         import torch
 
         assert self._group
-        sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        self._group.allreduce([sums], self._options("Allreduce")).wait()
-        return sums.tolist()
-
-    def _options(self, collective: str) -> object:
-        options = getattr(sys.modules["torch"]._C._distributed_c10d, f"{collective}Options")()
-        options.timeout = timedelta(seconds=self.timeout)
-        return options
+        sent = torch.tensor([numbers] * self.size, dtype=torch.float64, device="cpu")
+        self._group.alltoall_base(received := torch.empty_like(sent), sent, [], []).wait()
+        return received.tolist()
 
     def own(self, work: Callable[[], T]) -> T:
         """Run `work` everywhere, and return this rank's result. A failure on one rank is raised on all."""
@@ -248,7 +249,7 @@ class Ranks:
             return result
         content = pickle.dumps(result) if self.leads else b""
         sent = _tensor_of(content, int(self._summed([len(content)])[0]))
-        self._group.broadcast([sent], self._options("Broadcast")).wait()
+        self._group.broadcast([sent]).wait()
         return result if self.leads else pickle.loads(sent.numpy())
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_sentinel.contract import Contract
-from hf_sentinel.data.ragged import Ragged, all_within, as_numpy, entries_of
+from hf_sentinel.data.ragged import Ragged, all_within, as_numpy, entries_of, surely_finite
 from hf_sentinel.data.targets import host_targets
 from hf_sentinel.rules.base import Rule
 from hf_sentinel.rules.chunk import Chunk
-from hf_sentinel.rules.row_rule import ANY_VALUE, Hit, RowRule
+from hf_sentinel.rules.row_rule import ANY_VALUE, FINITE, Hit, RowRule
 
 _REMEMBERED_SHAPES = 8192
 
@@ -37,6 +37,7 @@ class _Shortcut(NamedTuple):
     """All that is left to check in a batch whose shapes have passed before."""
 
     ranges: list[tuple[str, int | None, int | None, Sequence[int]]]
+    finite: list[str]
     rest: list[tuple[RowRule, str]]
 
 
@@ -53,11 +54,13 @@ class Checker:
         """Return true only if the batch has no error. This runs at every step, and knows only layouts that passed."""
         try:
             entries = batch if type(batch) is dict else batch.data
-            ranges, rest = self._shortcuts[_layout(entries, training)]
+            ranges, finite, rest = self._shortcuts[_layout(entries, training)]
             for name, low, high, allowed in ranges:
                 values = entries[name]
                 if not all_within(values if type(values) is np.ndarray else values.numpy(), low, high, allowed):
                     return False
+            if finite and not all(surely_finite(entries[name]) for name in finite):
+                return False
             return not (rest and self._run(rest, batch_chunk(host_arrays(entries), training)))
         except Exception:
             return False
@@ -79,11 +82,13 @@ class Checker:
         return faults
 
     def _shortcut(self, plan: list[tuple[RowRule, str]], chunk: Chunk) -> _Shortcut:
-        shortcut = _Shortcut([], [])
+        shortcut = _Shortcut([], [], [])
         for rule, name in plan:
             valid = rule.safe_range(name, chunk, self.contract)
             if valid is None:
                 shortcut.rest.append((rule, name))
+            elif valid is FINITE:
+                shortcut.finite.append(name)
             elif valid is not ANY_VALUE and chunk[name].values.size:
                 shortcut.ranges.append((name, valid.low, valid.high, valid.allowed))
         return shortcut

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from hf_sentinel.checkpoints.files import Dimensions, shapes_in, weight_files
+from hf_sentinel.trainers.optimizers import weights_in
 
 _ADDED_BY_WRAPPERS = {
     "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "modules_to_save", "base_layer", "token_adapter",
@@ -34,10 +35,8 @@ def named_tensors(model: nn.Module) -> dict[int, NamedTensor]:
 
 def trained_tensors(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> list[NamedTensor]:
     """Return the parameters that get updates. An optimizer that holds copies or shards does not tell which they are."""
-    named = named_tensors(model)
-    held = {id(weight) for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]}
-    updated = held if not held.isdisjoint(named) else named.keys()
-    trained = (named[id(weight)] for weight in model.parameters() if weight.requires_grad and id(weight) in updated)
+    named, updated = named_tensors(model), weights_in(optimizer, model) or model.parameters()
+    trained = (named[id(weight)] for weight in updated if weight.requires_grad)
     return [tensor for tensor in trained if math.prod(tensor.shape)]
 
 

@@ -1,5 +1,6 @@
 """Holds a column as flat values and row offsets, which is the one shape that every rule reads."""
 
+import math
 from collections import Counter, UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -260,6 +261,16 @@ def all_within(array: np.ndarray, low: int | None, high: int | None, allowed: Se
     if low == 0 and array.dtype == np.int64:  # Read as unsigned, the greatest is the negative value nearest to zero.
         return least in allowed and array.item(array.view(np.uint64).argmax()) == least
     return least in allowed and np.count_nonzero(array < low) == np.count_nonzero(array == least)
+
+
+def surely_finite(values: Any) -> bool:
+    """Return True only if a host tensor or an array has no NaN and no infinity. A tensor is read once, as it is."""
+    if isinstance(values, np.ndarray):
+        return bool(np.isfinite(values).all())
+    if not values.is_cpu:
+        return False
+    values, overflows = values.detach(), str(values.dtype) == "torch.float16"
+    return all(map(math.isfinite, values.aminmax() if overflows else [values.sum()]))
 
 
 def _cell(row: Any, depth: int = 0) -> tuple[np.ndarray, tuple[int, ...]] | type[str] | None:

@@ -20,6 +20,7 @@ from hf_sentinel.report import Example
 from hf_sentinel.report.fixes import DropRows, Words
 from hf_sentinel.rules.rows.non_finite_gradient import NonFiniteGradient
 from hf_sentinel.trainers.hooks import TrainerListener
+from hf_sentinel.trainers.learning import held_weights
 from hf_sentinel.trainers.stock import StockTrainer
 
 RULE = NonFiniteGradient().name
@@ -30,7 +31,8 @@ def gradients_of(parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
 
 
 def _read(value: torch.Tensor) -> float:
-    """Return the tensor's value, which waits for the device."""
+    """Return the sum of the tensor's values, which waits for the device."""
+    value = value.sum() if getattr(value, "ndim", 0) else value
     return float(value.full_tensor() if hasattr(value, "full_tensor") else value)
 
 
@@ -154,7 +156,7 @@ class GradientWatch(TrainerListener):
                 return 0
             norm = torch.nn.utils.get_total_norm(gradients_of(self._trainer.model.parameters()))
         value = _read(norm)
-        self.norm_and_loss = measured = value, sum(_read(loss.sum()) for loss in self._step.losses)
+        self.norm_and_loss = measured = value, sum(map(_read, self._step.losses))
         self._attempt.recorder.measured(*measured)
         return value
 
@@ -163,10 +165,7 @@ class GradientWatch(TrainerListener):
 
         Finite gradients can overflow in the sum of their squares, and clipping then zeroes them harmlessly.
         """
-        held = {id(weight) for group in self._trainer.optimizer.param_groups for weight in group["params"]}
-        weights = {id(weight): weight for weight in self._trainer.model.parameters()}
-        updated = held if held and held <= weights.keys() else weights  # An optimizer may work on copies.
-        found = gradients_of(weights[key] for key in updated)
+        found = gradients_of(held_weights(self._adapter) or self._trainer.model.parameters())
         return self._adapter.is_sharded or not all(gradient.isfinite().all() for gradient in found)
 
     def _prevent_update(self, step: int) -> None:

@@ -18,6 +18,7 @@ from hf_sentinel.monitor.sites import site_of_loop
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.recording.randomness import random_state
 from hf_sentinel.trainers.loop import PlainLoop
+from hf_sentinel.trainers.optimizers import tensors_in
 
 _END = object()
 
@@ -66,7 +67,7 @@ class LoopRun:
             self._hook.remove()
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        found = gradients.gradients_of(parameter for group in optimizer.param_groups for parameter in group["params"])
+        found = gradients.gradients_of(tensors_in(optimizer))
         scaled = hasattr(optimizer, "found_inf")  # A scaler is about to skip this step by itself.
         if found and not scaled and not torch.nn.utils.get_total_norm(found, torch.inf).isfinite():
             self.attempt.endings.stop_on_gradients(None)

@@ -1,5 +1,6 @@
 """Encodes rows and batches as MessagePack, so that reading a record never runs code."""
 
+import math
 import operator
 import sys
 from collections import UserDict
@@ -58,7 +59,9 @@ class BatchEncoder:
                 batch = entries
                 for value in entries.values():
                     size += getattr(value, "nbytes", 0)
-            content = self.encode(lightened(batch) if size > budget else batch)
+            if size > budget and least_bytes(batch := lightened(batch)) > budget:
+                return None, False
+            content = self.encode(batch)
         except Exception:
             return None, False
         return (content, self.exact) if batch is not None and len(content) <= budget else (None, False)
@@ -76,7 +79,7 @@ class BatchEncoder:
             return value.data
         if isinstance(value, np.generic):
             return value.item()
-        if type(value).__module__.startswith("PIL.") and hasattr(value, "tobytes"):
+        if _is_image(value):
             value = value.convert("RGBA") if value.mode == "P" else value
             return Ext(_IMAGE, msgspec.msgpack.encode((value.mode, value.size, value.tobytes())))
         self.exact = False
@@ -118,8 +121,27 @@ def lightened(value: Any) -> Any:
         if isinstance(leaf, float):
             return _ShapeOnly("list", shape) if np.prod(shape := _list_shape(value)) > _HEAVY_VALUES else value
         return value if isinstance(leaf, int | str) else [lightened(item) for item in value]
-    heavy = "float" in str(getattr(value, "dtype", "")) and np.prod(value.shape) > _HEAVY_VALUES
+    heavy = "float" in str(getattr(value, "dtype", "")) and math.prod(value.shape) > _HEAVY_VALUES
     return _ShapeOnly(_origin(value.dtype), tuple(value.shape)) if heavy else value
+
+
+def least_bytes(value: object) -> int:
+    """Return a size that the arrays and images in a value take at least when they are encoded, without copying them."""
+    sizes = []
+
+    def count(one: Any) -> object:
+        if _is_image(one):
+            sizes.append(one.width * one.height * len(one.getbands()) // (8 if one.mode == "1" else 1))
+        elif getattr(one, "is_cpu", False) or isinstance(one, np.ndarray):
+            sizes.append(math.prod(one.shape))
+        return one.data if isinstance(one, UserDict) else None
+
+    msgspec.msgpack.encode(value, enc_hook=count)
+    return sum(sizes)
+
+
+def _is_image(value: object) -> bool:
+    return type(value).__module__.startswith("PIL.") and hasattr(value, "tobytes")
 
 
 class Marked(msgspec.Struct, array_like=True):

@@ -30,13 +30,13 @@ class RingWriter:
 
     def write(self, content: bytes) -> None:
         self._number = number = self._number + 1
-        frame = _pack(_MAGIC, len(content), number, _checksum(content, number)) + content
-        length = len(frame)
+        header, length = _pack(_MAGIC, len(content), number, _checksum(content, number)), _HEADER.size + len(content)
         if self._offset + length > self._size:
             self._make_room(length)
-        if write_at(self._file, frame, self._offset) != length:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._offset += length
+        for part in (header + content,) if length < _GROWTH else (header, content):  # Joining them copies the content.
+            if write_at(self._file, part, self._offset) != len(part):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._offset += len(part)
         self.written += length
 
     def _make_room(self, length: int) -> None:

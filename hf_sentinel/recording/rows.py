@@ -4,7 +4,7 @@ from collections import UserDict
 from collections.abc import Set
 
 from hf_sentinel.loading.loader import Row
-from hf_sentinel.recording.codec import BatchEncoder, ColumnKey, Marked, lightened
+from hf_sentinel.recording.codec import BatchEncoder, ColumnKey, Marked, least_bytes, lightened
 
 
 class RowEncoder:
@@ -26,7 +26,10 @@ class RowEncoder:
         try:
             content = b"" if self._heavy else self._encoded(rows)
             if self._heavy or len(content) > self._budget:
-                self._heavy, content = True, self._encoded([lightened(row) for row in rows])
+                self._heavy, light = True, [lightened(row) for row in rows]
+                if least_bytes(light) > self._budget:
+                    return None
+                content = self._encoded(light)
         except Exception:
             return None
         return content if len(content) <= self._budget else None

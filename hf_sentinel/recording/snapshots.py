@@ -20,9 +20,11 @@ class Budget(NamedTuple):
     time_share: float
     free_seconds: float
     """A snapshot that is quicker than this is not rationed."""
+    least_gap: float
+    """Snapshots are at least this many seconds apart. A replay soon makes up for so short a time."""
 
 
-BY_DEFAULT, ON_REQUEST = Budget(1 << 30, 0.01, 0), Budget(4 << 30, 0.05, 0.05)
+BY_DEFAULT, ON_REQUEST = Budget(1 << 30, 0.01, 0, 5), Budget(4 << 30, 0.05, 0.05, 0)
 _FIRST_GUESS_SECONDS, _FIRST_GUESS_BYTES_PER_SECOND = 0.002, 300e6
 _DISK_TO_SPARE = 20
 """A snapshot that nobody asked for is taken only if this many times its size is free on the disk."""
@@ -68,7 +70,8 @@ class Snapshots:
             self._kept.append(self._room.folder / formats.SNAPSHOT.format(step))
             save(tensors, self._kept[-1], scaler)
             taken = time.monotonic() - started
-        self._not_before = started + taken / self._budget.time_share if taken > self._budget.free_seconds else 0
+        gap = max(taken / self._budget.time_share, self._budget.least_gap)
+        self._not_before = started + gap if taken > self._budget.free_seconds else 0
 
 
 def _training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:

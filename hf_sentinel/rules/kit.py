@@ -35,6 +35,6 @@ from hf_sentinel.rules.remedies import (
     use_collator,
     within,
 )
-from hf_sentinel.rules.row_rule import ANY_VALUE, Hit, RowRule, Seen, rows_where, values_where
+from hf_sentinel.rules.row_rule import ANY_VALUE, FINITE, Hit, RowRule, Seen, rows_where, values_where
 from hf_sentinel.rules.setup_rule import Setup, SetupRule
 from hf_sentinel.rules.split_rule import Review, SplitRule

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hf_sentinel.data.chat.formats import Format
 
 ANY_VALUE = Range(low=None, high=None, source="")
+FINITE = Range(low=None, high=None, source="finite")
 
 
 class Hit(NamedTuple):

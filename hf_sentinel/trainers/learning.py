@@ -3,6 +3,7 @@
 from torch import nn
 
 from hf_sentinel.trainers.callers import names_in_callbacks
+from hf_sentinel.trainers.optimizers import tensors_in, weights_in
 from hf_sentinel.trainers.stock import StockTrainer
 
 _WAYS_TO_THE_WEIGHTS = ("model", "trainer", "optim", "requires_grad", "freez")
@@ -10,15 +11,13 @@ _WAYS_TO_THE_WEIGHTS = ("model", "trainer", "optim", "requires_grad", "freez")
 
 def held_weights(adapter: StockTrainer) -> list[nn.Parameter] | None:
     """Return the weights that the optimizer updates, or None if it works on copies, shards or other tensors."""
-    held = [weight for group in adapter.trainer.optimizer.param_groups for weight in group["params"]]
+    held = weights_in(optimizer := adapter.trainer.optimizer, adapter.model)
     is_telling = held and not adapter.is_sharded  # ZeRO-3 empties the groups between its updates.
-    return held if is_telling and set(map(id, held)) <= set(map(id, adapter.model.parameters())) else None
+    return held if is_telling and len(held) == len(set(map(id, tensors_in(optimizer)))) else None
 
 
 def updates_any_weight(adapter: StockTrainer) -> bool:
-    if (held := held_weights(adapter)) is None:
-        others = (weight for group in adapter.trainer.optimizer.param_groups for weight in group["params"])
-        held = [*others, *adapter.model.parameters()]
+    held = held_weights(adapter) or [*tensors_in(adapter.trainer.optimizer), *adapter.model.parameters()]
     return any(weight.requires_grad for weight in held)
 
 

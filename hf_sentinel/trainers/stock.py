@@ -25,6 +25,7 @@ from hf_sentinel.probe.step import Batch, Traits, model_patches
 from hf_sentinel.rows.row_map import RowMap
 from hf_sentinel.trainers import handover
 from hf_sentinel.trainers.evaluation import Evaluation
+from hf_sentinel.trainers.optimizers import tensors_in
 from hf_sentinel.trainers.protocol import Adapter, Replayable
 from hf_sentinel.trainers.sharded import load_sharded
 from hf_sentinel.trainers.stock_capsule import own_wrapper, pack_trainer
@@ -210,8 +211,7 @@ class StockTrainer(Adapter, Replayable):
     def have_scaler_skip_the_update(self) -> None:
         """Give a step that has no batch left an overflow, since a scaler refuses a step without any gradient."""
         if scaler := self.trainer.accelerator.scaler:
-            weights = (weight for group in self.trainer.optimizer.param_groups for weight in group["params"])
-            weight = next(weight for weight in weights if weight.requires_grad)
+            weight = next(weight for weight in tensors_in(self.trainer.optimizer) if weight.requires_grad)
             weight.grad = scaler.scale(torch.full_like(weight, math.nan))
 
     def prepare_update(self) -> torch.Tensor:

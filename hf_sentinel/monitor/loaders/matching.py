@@ -11,6 +11,8 @@ from hf_sentinel.monitor.note import BatchNote
 from hf_sentinel.probe.step import Batch
 from hf_sentinel.recording.codec import BatchEncoder
 
+_NOT_WORTH_COPYING = 1 << 20
+"""A tensor of more bytes is hashed where it lies."""
 _Digests = dict[str, int]
 """A checksum of each entry of a batch, the largest entry first."""
 
@@ -56,7 +58,10 @@ def _digests(batch: Batch) -> _Digests:
     with suppress(Exception):
         for name, value in (entries_of(batch) or {"": batch}).items():
             encoder.exact = True
-            content = encoder.encode(value)
+            if isinstance(value, torch.Tensor) and value.nbytes > _NOT_WORTH_COPYING:
+                content = value.detach().contiguous().view(-1).view(torch.uint8).numpy().data
+            else:
+                content = encoder.encode(value)
             found += [(-len(content), name != "input_ids", name, xxhash.xxh3_64_intdigest(content))] * encoder.exact
         return {name: digest for *_, name, digest in sorted(found, key=lambda entry: entry[:2])}
     return {}

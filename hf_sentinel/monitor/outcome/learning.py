@@ -17,7 +17,7 @@ from hf_sentinel.monitor.outcome.guess import BlindGuess
 from hf_sentinel.monitor.outcome.updates import UpdateWatch
 from hf_sentinel.monitor.spikes import SpikeWatch
 from hf_sentinel.rules.base import Advice, Rule
-from hf_sentinel.rules.learning import Circumstances, likeliest_cause
+from hf_sentinel.rules.learning import Circumstances, LikelyCause, likeliest_cause
 from hf_sentinel.rules.learning.high_first_loss import HighFirstLoss
 from hf_sentinel.rules.learning.loss_climbed import LossClimbed
 from hf_sentinel.rules.learning.not_learning import NotLearning
@@ -44,6 +44,7 @@ class LearningWatch:
         self._before_resume: MeanLoss | None = None
         self._is_pretrained: bool | None = None
         self._is_working = self._has_warned = False
+        self._gathered: Circumstances | None = None
 
     def before_first_pass(self, tap: Tap) -> None:
         """Look at the run as its callbacks have left it, and stop it if it cannot learn. Every rank must call this."""
@@ -128,9 +129,10 @@ class LearningWatch:
             return
         if any(one.is_prompt_learning for one in getattr(adapter.model, "peft_config", {}).values()):
             return
-        run, name = self._circumstances(), getattr(adapter.tokenizer, "name_or_path", "")
+        run, name = self._as_last_gathered(), getattr(adapter.tokenizer, "name_or_path", "")
         foreign = name if run.checkpoint_name and name != run.checkpoint_name else ""
-        if not run.earlier and (foreign or self.updates.at_full_rate >= _STEPS_WITH_A_CAUSE):
+        is_due = not run.earlier and (foreign or self.updates.at_full_rate >= _STEPS_WITH_A_CAUSE)
+        if is_due and not (run := self._circumstances()).earlier:
             self._tell(rule, rule.advice(curve.start, guess, foreign, run))
 
     def _judge_progress(self, at_the_end: bool) -> None:
@@ -146,10 +148,9 @@ class LearningWatch:
             return
         has_overshot = curve.has_overshot(guess)
         if guess and (late := curve.stays_at(guess, may_be_falling=not has_overshot)):
-            cause = likeliest_cause(self._circumstances(has_overshot=has_overshot))
             planned = self._adapter.trainer.state.max_steps
             is_long = steps >= max(_STEPS_WITHOUT, min(_MOST_OF_A_RUN * planned, _STEPS_IN_A_LONG_RUN))
-            if cause.is_plain or (is_long and (self._is_pretrained or at_the_end)):
+            if cause := self._cause(has_overshot, must_be_plain=not (is_long and (self._is_pretrained or at_the_end))):
                 self._tell(rule, rule.at_chance(late.loss, guess, steps, cause), trend_since=0)
         elif (has_overshot or steps >= _STEPS_WITHOUT) and (at_the_end or len(curve.blocks).bit_count() == 1):
             self._judge_against_start(has_overshot)
@@ -157,13 +158,24 @@ class LearningWatch:
     def _judge_against_start(self, has_overshot: bool) -> None:
         """Warn of a loss that stays where it began. The model may have nothing to gain, so the cause must be plain."""
         curve, rule = self._curve, NotLearning()
-        if late := curve.stays_at(curve.earliest.loss, may_be_falling=not has_overshot):
-            cause = likeliest_cause(self._circumstances(has_overshot=has_overshot))
-            if cause.is_plain:
-                self._tell(rule, rule.at_chance(late.loss, None, self.updates.applied, cause), trend_since=0)
+        late = curve.stays_at(curve.earliest.loss, may_be_falling=not has_overshot)
+        if late and (cause := self._cause(has_overshot, must_be_plain=True)):
+            self._tell(rule, rule.at_chance(late.loss, None, self.updates.applied, cause), trend_since=0)
+
+    def _cause(self, has_overshot: bool, *, must_be_plain: bool) -> LikelyCause | None:
+        """Return the likeliest cause. Only the rate and the loss can make a cause plain that was not so before."""
+        if must_be_plain and not likeliest_cause(self._as_last_gathered(has_overshot=has_overshot)).is_plain:
+            return None
+        cause = likeliest_cause(self._circumstances(has_overshot=has_overshot))
+        return cause if cause.is_plain or not must_be_plain else None
 
     def _circumstances(self, **more: Any) -> Circumstances:
-        return self.updates.circumstances()._replace(is_pretrained=self._is_pretrained, **more)
+        """Gather the circumstances anew, which walks the whole model and waits for the device."""
+        self._gathered = self.updates.circumstances()._replace(is_pretrained=self._is_pretrained)
+        return self._gathered._replace(**more)
+
+    def _as_last_gathered(self, **more: Any) -> Circumstances:
+        return (self._gathered or self._circumstances())._replace(rate=self.updates.highest_rate, **more)
 
     def _tell(self, rule: Rule, advice: Advice, trend_since: int | None = None) -> None:
         if self._has_warned or rule.name in self._attempt.config.ignore:

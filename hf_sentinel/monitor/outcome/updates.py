@@ -42,7 +42,7 @@ class UpdateWatch:
         self.at_full_rate = 0
         """This many updates were made at half the optimizer's own rate or more."""
         self._full_rate = 0.0
-        self._highest_rate = 0.0
+        self.highest_rate = 0.0
         self._sample: WeightSample | None = None
         self._sample_without_rate: WeightSample | None = None
         self._trainable: dict[str, nn.Parameter] = {}
@@ -73,7 +73,7 @@ class UpdateWatch:
         """Return what may explain why the run does not learn. This reads the sample of the weights again."""
         attempt, sample = self._attempt, self._sample
         return circumstances_of(self._adapter, attempt.endings.report.findings, attempt.row_count)._replace(
-            rate=self._highest_rate,
+            rate=self.highest_rate,
             unreached=tuple(self._unreached),
             trainable=len(self._trainable),
             greatest_move=sample.greatest_move() if sample else None,
@@ -97,7 +97,7 @@ class UpdateWatch:
             return
         self.applied, self._overflows_in_a_row = self.applied + 1, 0
         self.at_full_rate += 2 * step.rate >= self._full_rate
-        self._highest_rate = max(self._highest_rate, step.rate)
+        self.highest_rate = max(self.highest_rate, step.rate)
         self._without_rate = 0 if step.rate else self._without_rate + 1
         if step.norm == 0 and not any(note.weightless for note in window):
             self._without_gradient += 1

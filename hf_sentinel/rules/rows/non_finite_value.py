@@ -11,7 +11,20 @@ from collections.abc import Iterable
 import numpy as np
 
 from hf_sentinel.data.columns import FEATURE_COLUMNS
-from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, KeepRows, RowRule, Seen, cell, quoted, values_where
+from hf_sentinel.rules.kit import (
+    FINITE,
+    Advice,
+    Chunk,
+    Contract,
+    Hit,
+    KeepRows,
+    Range,
+    RowRule,
+    Seen,
+    cell,
+    quoted,
+    values_where,
+)
 
 
 class NonFiniteValue(RowRule):
@@ -30,6 +43,9 @@ class NonFiniteValue(RowRule):
         # Your own code, and models for time series, may use NaN for "missing".
         certain = not contract.own_code and (column == "labels" or column in FEATURE_COLUMNS)
         return values_where(values, ~np.isfinite(values.values), certain=certain)
+
+    def safe_range(self, column: str, chunk: Chunk, contract: Contract) -> Range:
+        return FINITE
 
     def advise(self, seen: Seen, contract: Contract) -> Advice:
         fix = KeepRows(f"numpy.isfinite({cell(seen.stored)}).all()", columns=[seen.stored], preamble="import numpy; ")

@@ -6,6 +6,7 @@ import math
 import random
 import re
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ import transformers as hf
 from datasets import Dataset
 
 from hf_sentinel import Sentinel, SentinelError, diagnose
+from hf_sentinel.monitor.outcome import updates
 from tests.support import counting, tiny
 from tests.support.checkpoints import arguments_in
 from tests.support.processes import on_two_ranks
@@ -294,6 +296,13 @@ def test_a_classifier_at_a_rate_of_a_half_is_no_better_than_a_guess(tmp_path, ac
 def test_random_labels_are_told_of_only_after_a_long_run(tmp_path, steps, rules):
     found = findings(classifier(tmp_path, rows=sorting_rows(4000, sound=False), max_steps=steps, learning_rate=1e-3))
     assert [one.rule for one in found] == rules and all("labels do not belong" in one.message for one in found)
+
+
+def test_the_causes_are_not_gathered_again_while_the_loss_stays_at_chance(tmp_path):
+    rows = sorting_rows(800, sound=False)
+    with mock.patch.object(updates, "circumstances_of", wraps=updates.circumstances_of) as gather:
+        assert not findings(classifier(tmp_path, rows=rows, max_steps=100, learning_rate=1e-3))
+    assert gather.call_count == 1
 
 
 def test_a_warm_up_to_too_high_a_rate_names_the_last_good_checkpoint_and_no_row(tmp_path):

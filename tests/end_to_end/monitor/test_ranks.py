@@ -225,6 +225,7 @@ def test_our_own_work_may_take_longer_than_the_jobs_timeout():
         joined = ranks.Ranks.announced()
         joined.connect(have_met=False)
         joined.timeout = 1.5
+        joined._group._set_default_timeout(timedelta(seconds=1.5))
         assert joined.first(lambda: time.sleep(4) or "done") == "done"
         for flags in itertools.product([False, True], repeat=3):
             assert joined.any(flags[joined.rank]) is any(flags)
@@ -232,6 +233,19 @@ def test_our_own_work_may_take_longer_than_the_jobs_timeout():
         torch.distributed.barrier()
 
     assert on_ranks(3, run) == [0, 0, 0]
+
+
+def test_a_collective_waits_as_long_as_the_job_would_and_not_only_as_long_as_forming_may_take():
+    def run():
+        torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=16))  # Forming may take a quarter.
+        job = ranks.Ranks.announced()
+        torch.distributed.barrier()
+        job.connect(have_met=True)
+        time.sleep(4.5 * job.rank)
+        assert job.connected and job.means([job.rank, 3]) == [0.5, 3]
+        assert job.gather(job.rank, to_all=False) == [[0, 1], []][job.rank] and job.first(lambda: job.rank) == 0
+
+    assert on_two_ranks(run) == [0, 0]
 
 
 def test_a_loop_whose_ranks_make_uneven_passes_finishes(tmp_path):

@@ -5,9 +5,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
-from hf_sentinel.recording import formats
+from hf_sentinel.recording import codec, formats
 from hf_sentinel.recording.anchors import save_initial
 from hf_sentinel.recording.codec import BatchEncoder, decode
 from hf_sentinel.recording.folder import RunFolder
@@ -17,6 +18,7 @@ from hf_sentinel.recording.record import Record
 from hf_sentinel.recording.recorder import Recorder
 from hf_sentinel.recording.ring import RingWriter, read_ring
 from hf_sentinel.recording.room import Room
+from hf_sentinel.recording.rows import RowEncoder
 from hf_sentinel.recording.site import Site
 
 
@@ -29,6 +31,27 @@ def test_a_random_state_is_restored_with_its_spare_gaussians():
     state, following = random_state(torch.device("cpu")), draws()
     restore_rng(state, torch.device("cpu"))
     assert draws() == following
+
+
+def test_arrays_and_images_that_cannot_fit_are_not_copied(monkeypatch):
+    rows = [{"image": Image.new("RGB", (40, 40)), "masks": [torch.zeros(4800, dtype=torch.uint8)]}]
+    roomy, tight = RowEncoder(10_000), RowEncoder(9_000)
+    assert roomy.encode(rows) and tight.encode(rows) is None
+    copied = []
+    monkeypatch.setattr(codec, "Ext", lambda *given: copied.append(given))
+    assert tight.encode(rows) is None
+    assert BatchEncoder().batch({"masks": rows[0]["masks"][0]}, 4000) == (None, False)
+    assert not copied
+
+
+def test_large_frames_are_read_back_between_small_ones(tmp_path):
+    writer, frames = RingWriter(tmp_path / "ring", 1 << 19), [b"a", b"b" * 200_000, b"c", b"d" * 200_000]
+    for frame in frames:
+        writer.write(frame)
+    assert list(map(bytes, read_ring(tmp_path / "ring"))) == frames
+    writer.write(last := b"e" * 150_000)
+    assert list(map(bytes, read_ring(tmp_path / "ring"))) == [*frames[2:], last]
+    writer.close()
 
 
 def rng_of(step):

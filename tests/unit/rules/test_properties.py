@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pyarrow as pa
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -117,6 +118,17 @@ def test_the_guard_judges_a_batch_alike_whether_or_not_its_shapes_have_passed_be
     )
     assert first == later
     assert used.clears({name: torch.from_numpy(array) for name, array in batch.items()}, True) <= (not first)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_a_known_layout_is_cleared_unless_a_value_is_not_finite(dtype):
+    checker, sound = Checker(select(), Contract()), torch.full((3, 700), 500, dtype=dtype)
+    assert not checker.errors({"pixel_values": sound}, True) and checker.clears({"pixel_values": sound}, True)
+    for value, place in itertools.product((torch.nan, torch.inf, -torch.inf), (0, 1001, 2099)):
+        batch = {"pixel_values": sound.clone()}
+        batch["pixel_values"].view(-1)[place] = value
+        assert [found.hit.rows.tolist() for found in checker.errors(batch, True)] == [[place // 700]]
+    assert not checker.errors({"pixel_values": torch.full_like(sound, torch.finfo(dtype).max)}, True)
 
 
 def test_a_range_check_clears_any_padding_and_no_value_beside_it():
