@@ -125,7 +125,7 @@ def _unknown_sender(told: Record, ranks_are_absent: bool) -> _Sender:
         return _Sender("terminated", "SIGTERM came from outside, or because of a rank whose record is not here")
     if run := told.meta.slurm:
         return _Sender("terminated", f"SIGTERM came from outside, and Slurm gives no reason; try `sacct -j {run.job}`")
-    if told.ending and told.status.step in told.written_checkpoints:
+    if told.ending and told.ending.saved_when_told:
         return _Sender("preempted", "SIGTERM came from outside, and the script took it for pre-emption and saved")
     return _Sender("terminated", "SIGTERM came, as from `kill` or on pre-emption; the record does not say who sent it")
 

@@ -21,6 +21,7 @@ _OTHER_VARIABLES = (
     "disable",
     "verbosity",
     "job",
+    "job_elsewhere",
     "task",
     "vocab_size",
     "max_length",

@@ -85,6 +85,8 @@ class Ending(Struct, kw_only=True):
     state: RunState
     time: float
     failure: Failure | None = None
+    saved_when_told: bool = False
+    """The rank wrote a checkpoint after it got SIGTERM."""
 
 
 class Exit(Struct, kw_only=True):

@@ -86,6 +86,7 @@ class Recorder:
         self._asking_slurm: subprocess.Popen[bytes] | None = None
         self._pulse: PulseWriter | None = None
         self._checkpoints: dict[int, str] = {}
+        self._saved_when_told = False
         self._rng: Sequence[bytes | None] = ()
         self._recent_steps: list[tuple[int, list[int], int]] = []
         self._recent_history: list[tuple[int, float | None, float]] = []
@@ -259,6 +260,7 @@ class Recorder:
         self._checkpoints[step] = os.path.abspath(path)
         self.write(formats.EVENTS, self._checkpoints)
         self.room.note_checkpoint(Path(path))
+        self._saved_when_told = self.was_told_to_end
 
     def last_checkpoint(self, step: int) -> str | None:
         """Return the newest checkpoint of this attempt that is no later than `step`, and that still exists."""
@@ -275,7 +277,8 @@ class Recorder:
         failure = failure and replace(failure.rewritten(secrets.removed), stack=secrets.removed(failure.stack))
         if state == "finished":
             self._return_to_the_run_folder()
-        self.write(formats.ENDING, Ending(state=state, time=time.time(), failure=failure))
+        ending = Ending(state=state, time=time.time(), failure=failure, saved_when_told=self._saved_when_told)
+        self.write(formats.ENDING, ending)
         self._close()
         if state == "finished":
             self.drop_needless(self.path)

@@ -115,5 +115,5 @@ def _require_alike(checkpoint: str, copies: list[_Copy] | None) -> None:
     best = max((copy.is_loadable, -len(copy.absent)) for copy in copies)
     if lacking := sorted({copy.host for copy in copies if (copy.is_loadable, -len(copy.absent)) < best}):
         raise CannotResume(
-            f"{checkpoint} is not whole on {listed(lacking)}. Machines that share no disk need save_on_each_node=True"
+            f"{checkpoint} is not whole on {listed(lacking)}. It must lie on a shared disk, or be saved on each machine"
         )

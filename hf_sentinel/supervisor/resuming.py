@@ -82,8 +82,9 @@ class JobCheckpoints:
             return None
         step, path = max(found.items())
         if path not in self._scripts_own and (missing := files.absent_parts(Path(path))):
-            why = "save_only_model is set, or the machines share no disk and save_on_each_node is not set"
-            raise CannotResume(f"{path} has no {listed(missing)}: it is damaged, or {why}")
+            raise CannotResume(
+                f"{path} has no {listed(missing)}: it is damaged, lies on no shared disk, or save_only_model is set"
+            )
         return Resume(path, step, self._failed.run if self._failed and self._failed.output == folder else None)
 
     def _written(self, folder: str, after: int = -1) -> list[Path]:

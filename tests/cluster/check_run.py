@@ -119,7 +119,7 @@ def test_no_host_resumes_from_a_checkpoint_that_one_of_them_lacks(cluster, tmp_p
     kill_training(cluster.bravo)
     assert job.wait() == "FAILED", job.output
     assert "cannot resume" in job.output and "resuming from" not in job.output
-    assert "save_on_each_node" in job.output
+    assert "shared disk" in job.output
     assert saved.stat().st_mtime_ns == before
 
 

@@ -40,6 +40,8 @@ def main(output, *faults):
         rows[ROW]["input_ids"][1] = tiny.VOCAB
     if "segfault" in faults:
         crashes_on_the_row(model, rows)
+    if "each-node" in faults:  # Transformers 5.27 writes the weights on rank 0 alone, whatever the arguments say.
+        model.should_save_on_this_rank = lambda is_main_process: is_main_process
     trainer = tiny.trainer(
         output, model, rows, *[PausesOnce()] * ("pause" in faults), trainer_class=tiny.InOrder, save_strategy="steps",
         save_steps=2, save_on_each_node="each-node" in faults, ddp_backend="gloo",
