@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 MAX_TEXT_BYTES = 2 << 20
 """This limits one sequence. A tokenizer needs some 200 bytes of memory for each byte of text that it works on."""
 _LONG_TEXT_BYTES = MAX_TEXT_BYTES // 8
+_TEXTS_AT_ONCE = 256
+"""An encoding takes far more memory than its ids, so few are alive at a time."""
 _one_long_text = threading.Lock()
 
 
@@ -103,8 +105,7 @@ class Vocabulary:
             raise TooMuchText(next(owner for owner, size in zip(owners, sizes) if size > MAX_TEXT_BYTES))
         ids: list[list[int]] = []
         for long, run in groupby(zip(texts, sizes), lambda item: item[1] > _LONG_TEXT_BYTES):
-            together = [text for text, _ in run]
-            for batch in ([text] for text in together) if long else [together]:
+            while batch := [text for text, _ in islice(run, 1 if long else _TEXTS_AT_ONCE)]:
                 with _one_long_text if long else nullcontext():
                     ids += [one.ids for one in self.backend.encode_batch_fast(batch, add_special_tokens=special_tokens)]
         in_order = iter(ids)
