@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from hf_sentinel.supervisor.shield.in_kernel import Shield
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2")
 _GRACE_SECONDS = 3
+_TIME_TO_SAVE = 600
+"""A rank may answer SIGTERM with a checkpoint, and outlive its launcher by this many seconds while it writes."""
 
 
 @dataclass(kw_only=True)
@@ -80,13 +83,15 @@ def run_once(
                     child.wait(0.5)
                 if hang_timeout and child.poll() is None:
                     hang = watch.check(max(relay.last_output for relay in relays))
-        ends_all = bool(hang or plan.is_thrown_away)
+            ends_all = bool(hang or plan.is_thrown_away)
+            if signal.SIGTERM in received and not ends_all:
+                _end((own | _marked(job)) & _training(job), grace=_TIME_TO_SAVE)
     finally:
         own |= _marked(job)
         if hang:  # A launcher gets the time to end its ranks on other machines.
-            _end(own & _ranks(job), gently=False)
+            _end(own & _ranks(job), grace=0)
         if ends_all or child.returncode:
-            _end(own if ends_all else own & _ranks(job), gently=True)
+            _end(own if ends_all else own & _ranks(job))
         child.wait()
         left_running, spared = _living(own), shield.close()
         for relay in relays:
@@ -95,10 +100,12 @@ def run_once(
     description = process.describe_exit(child.returncode) + (
         f", after a process died of {clues.signal}" if clues.signal else ""
     )
-    oom_killed = name == "SIGKILL" and not hang and None not in (kills, kills_before) and kills != kills_before
+    has_risen = name == "SIGKILL" and not hang and None not in (kills, kills_before) and kills != kills_before
+    out_of_memory = [*clues.out_of_memory, *[socket.gethostname()] * has_risen]
+    description += "; the OOM-kill counter rose" if has_risen else "; Slurm says Out Of Memory" * bool(out_of_memory)
     seen = formats.Exit(
-        description=hang or description + ("; the OOM-kill counter rose" if oom_killed else ""),
-        signal=name, asserts=clues.asserts, hung=bool(hang), oom_killed=oom_killed, hardware=clues.hardware,
+        description=hang or description,
+        signal=name, asserts=clues.asserts, hung=bool(hang), oom_killed=bool(out_of_memory), hardware=clues.hardware,
     )  # fmt: skip
     outcome = Termination(
         code=child.returncode,
@@ -112,7 +119,7 @@ def run_once(
     )
     if outcome.interrupted and outcome.failed:
         end_what_was_left(outcome)
-    outcome.peers(job).note_exit(seen)
+    outcome.peers(job).note_exit(seen, out_of_memory)
     return outcome
 
 
@@ -124,17 +131,21 @@ def end_what_was_left(outcome: Termination) -> None:
             names.append(printable(f"{member.name()} ({member.pid})"))
     if names:
         log.warning("ending what the command left running: %s", listed(sorted(names)))
-        _end(outcome.left_running, gently=True)
+        _end(outcome.left_running)
 
 
-def _ranks(job: Job) -> set[psutil.Process]:
-    """Return the processes that still train, with their children. Ranks can outlive a launcher that has failed."""
+def _training(job: Job) -> set[psutil.Process]:
+    """Return the processes of this machine that still train. Ranks can outlive a launcher that has failed."""
     ranks: set[psutil.Process] = set()
     for registered in job.attempts():
         with suppress(InputError):
             for record in records_of(registered.attempt):
-                ranks.update(process.family(record.meta.pid) if record.is_local and record.alive else ())
+                ranks.update(process.family(record.meta.pid)[:1] if record.is_local and record.alive else ())
     return ranks
+
+
+def _ranks(job: Job) -> set[psutil.Process]:
+    return {member for rank in _training(job) for member in process.family(rank.pid)}
 
 
 def _notes_on_writes(job: Job, spared: list[str]) -> list[str]:
@@ -195,9 +206,16 @@ def _living(processes: set[psutil.Process]) -> set[psutil.Process]:
     return alive
 
 
-def _end(processes: set[psutil.Process], *, gently: bool) -> None:
-    for end in ([lambda some: process.send(some, signal.SIGTERM)] if gently else []) + [process.kill]:
-        end(_living(processes))
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while _living(processes) and time.monotonic() < deadline:
-            time.sleep(0.05)
+def _end(processes: set[psutil.Process], *, grace: float = _GRACE_SECONDS) -> None:
+    """Ask the processes to end, unless there is no `grace`, and kill those that outlast it."""
+    if grace:
+        process.send(_living(processes), signal.SIGTERM)
+        _wait_for(processes, grace)
+    process.kill(_living(processes))
+    _wait_for(processes, _GRACE_SECONDS)
+
+
+def _wait_for(processes: set[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while _living(processes) and time.monotonic() < deadline:
+        time.sleep(0.05)

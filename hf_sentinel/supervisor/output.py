@@ -15,6 +15,7 @@ _LONGEST_LINE = 1 << 14
 _MOST_ASSERTS = 3
 _LAUNCHER_CODE = re.compile(r"failed \(exitcode: (-?\d{1,10})\)|returned non-zero exit status (\d{1,10})")
 _LAUNCHER_SIGNAL = re.compile(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]{2,8})")
+_SLURM_OUT_OF_MEMORY = re.compile(r"srun: error: ([\w.-]{1,255}): tasks? [\d,-]+: Out Of Memory")
 _PASS_ON = """
 import contextlib, os
 with contextlib.suppress(OSError):
@@ -32,6 +33,8 @@ class Clues:
         self.asserts: list[str] = []
         self.signal: str | None = None
         self.last_error = self.hardware = ""
+        self.out_of_memory: list[str] = []
+        """srun has named these hosts."""
         self._pending = b""
 
     def feed(self, data: bytes) -> None:
@@ -44,6 +47,8 @@ class Clues:
         self.hardware = self.hardware or failed_hardware(line)
         if (meaning := device_assert(line)) and meaning not in self.asserts and len(self.asserts) < _MOST_ASSERTS:
             self.asserts.append(meaning)
+        elif exhausted := _SLURM_OUT_OF_MEMORY.search(line):
+            self.out_of_memory.append(exhausted[1])
         elif code := _LAUNCHER_CODE.search(line):
             self.signal = self.signal or process.fatal_signal(int(code[1] or code[2]))
         elif named := _LAUNCHER_SIGNAL.search(line):

@@ -1,11 +1,12 @@
 """The other supervisors of one job, when each machine or task has its own. They meet only in the job's records."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from hf_sentinel.diagnosis.first_crash import first_crashes
 from hf_sentinel.files import write_atomically
@@ -47,16 +48,20 @@ class Peers:
         """Tell whether the ranks were stopped together, so that each supervisor has the same report."""
         return not first_crashes(self._records)
 
-    def note_exit(self, seen: formats.Exit) -> None:
-        """Write into the records of this supervisor's ranks what it saw from outside."""
+    def note_exit(self, seen: formats.Exit, out_of_memory: Sequence[str]) -> None:
+        """Write what this supervisor saw into the records of its ranks. `out_of_memory` names hosts."""
+        hosts = {host.partition(".")[0] for host in out_of_memory}
+        self._note(lambda record: replace(seen, oom_killed=record.meta.host.partition(".")[0] in hosts))
+
+    def _note(self, exit_of: Callable[[Record], formats.Exit]) -> None:
         for record in filter(self._is_own, self._records):
             if not _has_finished(record):
                 with suppress(OSError):
                     note = record.file(formats.META).with_name(formats.EXIT)
-                    write_atomically(note, msgspec.json.encode(seen))
+                    write_atomically(note, msgspec.json.encode(exit_of(record)))
 
     @contextmanager
-    def turn(self, seen: formats.Exit) -> Iterator[str | None]:
+    def turn(self) -> Iterator[str | None]:
         """Yield the host of the supervisor that has concluded on the attempt, or None if that falls to this one."""
         if all(map(self._is_own, self._records)) or all(map(_has_finished, filter(self._is_own, self._records))):
             yield None
@@ -70,7 +75,7 @@ class Peers:
         try:
             yield self._concluded()
         finally:
-            self.note_exit(msgspec.structs.replace(seen, concluded=True))
+            self._note(lambda record: replace(record.exit or formats.Exit(), concluded=True))
 
     def _concluded(self) -> str | None:
         return next((record.meta.host for record in self._records if record.exit and record.exit.concluded), None)

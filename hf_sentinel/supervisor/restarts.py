@@ -53,7 +53,7 @@ def supervise(command: list[str], *, restarts: int, hang_timeout: float | None, 
         for left in range(restarts, -1, -1):
             outcome = run_once(job, plan, hang_timeout=hang_timeout)
             peers, refusal = outcome.peers(job), None if outcome.interrupted else job.refusal()
-            with peers.turn(outcome.exit) as outcome.concluded_on:
+            with peers.turn() as outcome.concluded_on:
                 report = None if refusal else report_on(outcome)
                 for earlier in outcome.stops.values() if peers.has_first_rank else ():
                     show(earlier)

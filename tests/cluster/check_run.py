@@ -149,7 +149,7 @@ def test_a_preempted_job_says_so_and_resumes_when_it_is_requeued(cluster, tmp_pa
     job = cluster.submit("exec " + command(way, "out", "pause", options="--restarts 1"), tmp_path, "--exclusive")
     wait_for((tmp_path / "paused").exists, "the pause")
     cluster.submit("true", tmp_path, "--exclusive", "--partition=urgent").wait()
-    assert job.output.count("preempted:") == 1 and "restarting (" not in job.output, job.output
+    assert job.output.count("verdict[preempted]") == 1 and "restarting (" not in job.output, job.output
     cluster.head.shell(f"scontrol update job={job.number} StartTime=now")
     assert job.wait() == "COMPLETED", job.output
     assert job.output.count(f"resuming from {tmp_path}/out/checkpoint-4") == 2

@@ -11,6 +11,7 @@ import time
 
 import psutil
 import pytest
+import transformers
 
 from hf_sentinel.process import describe_exit
 from hf_sentinel.supervisor.output import Clues
@@ -187,3 +188,30 @@ def test_a_bad_set_up_is_never_retried(monkeypatch):
         )
         assert not restarts.supervise(["false"], restarts=2, hang_timeout=None, show=shown.append)
         assert len(shown) == starts
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs enable_jit_checkpoint")
+def test_a_rank_that_outlives_its_launcher_gets_the_time_to_save_on_sigterm(tmp_path):
+    slow_disk = "import time, torch; save = torch.save; torch.save = lambda *a, **k: (time.sleep(2), save(*a, **k))"
+    script = f"{slow_disk}; from tests.support.interrupted import *; jit_trainer('out').train()"
+    words = [
+        *SENTINEL,
+        "run",
+        "--restarts=1",
+        "--format=json",
+        "--",
+        "sh",
+        "-c",
+        '"$0" -c "$1"; true',
+        sys.executable,
+        script,
+    ]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE) as running:
+        while not (tmp_path / "out/waiting-0").exists():
+            assert running.poll() is None
+            time.sleep(0.1)
+        running.terminate()
+        found = json.loads(running.communicate(timeout=120)[0])["diagnosis"]
+    assert (running.returncode, found["verdict"]) == (1, "preempted")
+    assert found["checkpoint"].endswith("checkpoint-9")
