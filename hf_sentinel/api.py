@@ -100,7 +100,11 @@ def preflight(
 
 
 def preflight_trainer(
-    trainer: object, options: Options, splits: Iterable[str] = (), heed_sentinel: bool = False
+    trainer: object,
+    options: Options,
+    splits: Iterable[str] = (),
+    heed_sentinel: bool = False,
+    ranks: Ranks | None = None,
 ) -> Report:
     """Check a trainer's datasets. With `heed_sentinel`, no row is quoted if the trainer's Sentinel quotes none."""
     from hf_sentinel.contract.live import LiveModel
@@ -117,7 +121,7 @@ def preflight_trainer(
     tokenizer = adapter.tokenizer if options.tokenizer is None else options.tokenizer
     options = replace(options, tokenizer=tokenizer, excerpts=options.excerpts and not private)
     feeds = {name: feed_of(adapter, name, dataset, options.scan_seconds) for name, dataset in datasets.items()}
-    return run_preflight(ScanPlan(feeds, options, name=adapter.name, model=LiveModel(adapter, restore)))
+    return run_preflight(ScanPlan(feeds, options, name=adapter.name, model=LiveModel(adapter, restore), ranks=ranks))
 
 
 def plan_scan(

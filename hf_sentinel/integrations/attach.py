@@ -12,6 +12,7 @@ from hf_sentinel import api, settings
 from hf_sentinel.integrations import rehearsing
 from hf_sentinel.integrations.callback import Sentinel, sentinel_of
 from hf_sentinel.messages import log, one_line
+from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording.folder import NAME, RunFolder
 from hf_sentinel.rehearsal.run import end_process
 from hf_sentinel.report import SentinelError
@@ -72,7 +73,8 @@ def to_update() -> None:
 def _preflight(job: Job, trainer: Trainer, obstacle: Exception | None) -> NoReturn:
     config = (sentinel_of(trainer) or _Attached()).config
     try:
-        report = api.preflight_trainer(trainer, replace(config.options(), decodes_media=True))
+        (ranks := Ranks.announced()).connect(have_met=False)
+        report = api.preflight_trainer(trainer, replace(config.options(), decodes_media=True), ranks=ranks)
     except Exception as error:
         job.refuse(one_line(error))
     if obstacle:

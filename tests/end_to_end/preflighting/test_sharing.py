@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from pathlib import Path
 from unittest import mock
 
 import datasets
@@ -26,6 +27,7 @@ from tests.support import chat, tiny
 from tests.support.processes import on_ranks
 from tests.support.ranks import DDP
 from tests.support.runs import stopped, with_bad_id
+from tests.support.supervised import use_as_command
 
 pytestmark = pytest.mark.trainer
 RANKS, ROWS = 3, 96
@@ -84,6 +86,22 @@ def test_a_run_scans_each_row_once_and_finds_what_one_process_does(tmp_path, mad
     assert [found for found, _ in outcomes] == [alone] * RANKS
     assert_scanned_once(outcomes[0][1][0])
     assert not outcomes[1][1] and not outcomes[2][1]
+
+
+@pytest.mark.slow
+def test_preflight_only_is_shared_too(tmp_path, cli, monkeypatch):
+    def script():
+        merged = Totals.merged
+        Totals.merged = lambda shares: Path("shares").write_text(str([one.rows for one in shares])) and merged(shares)
+        arrow.PIECE_BYTES = 1000
+        tiny.trainer("out", tiny.gpt2(), faulty_rows(), **DDP).train()
+
+    use_as_command(monkeypatch, script, tmp_path, RANKS)
+    result = cli("run", "--preflight-only", "--format", "json", "--", "script")
+    error = json.loads(result.stdout)["findings"][0]
+    assert (result.exit_code, error["severity"], error["rows"]) == (1, "error", [3, 20, 41, 95])
+    shares = json.loads((tmp_path / "shares").read_text())
+    assert len(shares) == RANKS and all(shares) and sum(shares) == ROWS
 
 
 def test_the_longest_and_the_shortest_row_keep_their_numbers(tmp_path):
