@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import shlex
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -73,6 +75,18 @@ def survived(consequence: str) -> Iterator[None]:
         yield
     except Exception as error:
         warn_of_fault(consequence, error)
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """Join the words of a command, quoted for this system's shell. On Windows only double quotes are quotes."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+
+    def quoted(word: str) -> str:
+        doubled = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)  # A backslash is special only before a quote.
+        return word if re.fullmatch(r"[\w+=:./\\-]+", word) else '"' + doubled.replace('"', '""') + '"'
+
+    return " ".join(map(quoted, words))
 
 
 def one_line(error: BaseException) -> str:

@@ -1,6 +1,8 @@
 """Processes as the operating system shows them: exit codes, liveness, OOM kills, and ending our own."""
 
+import os
 import signal
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -8,29 +10,54 @@ from pathlib import Path
 import psutil
 
 _WINDOWS_STATUS = {
+    0x40000015: ("SIGABRT", "abort()"),
+    0x40010004: ("SIGTERM", "ended by a log-off or a debugger"),
+    0x80000003: ("SIGABRT", "breakpoint, as after a failed check in native code"),
     0xC0000005: ("SIGSEGV", "access violation"),
-    0xC00000FD: ("SIGSEGV", "stack overflow"),
-    0xC0000409: ("SIGABRT", "stack buffer overrun or abort()"),
-    0xC00000FF: ("SIGSEGV", "bad function table"),
+    0xC0000006: ("SIGBUS", "a mapped file could not be read"),
+    0xC0000017: (None, "out of memory"),
     0xC000001D: ("SIGILL", "illegal instruction"),
+    0xC000007B: (None, "a DLL is damaged or for another processor"),
+    0xC000008E: ("SIGFPE", "floating-point division by zero"),
+    0xC0000094: ("SIGFPE", "integer division by zero"),
+    0xC00000FD: ("SIGSEGV", "stack overflow"),
+    0xC00000FF: ("SIGSEGV", "bad function table"),
+    0xC000012D: (None, "out of memory; the paging file is too small"),
+    0xC0000135: (None, "a DLL was not found"),
+    0xC0000139: (None, "a DLL lacks a function, so its version is wrong"),
     0xC000013A: ("SIGINT", "Ctrl-C"),
+    0xC0000142: (None, "a DLL failed to start"),
+    0xC0000374: ("SIGABRT", "heap corruption"),
+    0xC0000409: ("SIGABRT", "stack buffer overrun or abort()"),
+    0xC06D007E: (None, "a DLL was not found when it was first used"),
+    0xC06D007F: (None, "a DLL lacked a function when it was first used"),
+    0xE06D7363: ("SIGABRT", "uncaught C++ exception"),
 }
+"""Each status has the signal that the same fault raises elsewhere, and its meaning."""
+_WINDOWS_ERRORS = range(0xC0000000, 0xF0000000)
 
 
 def fatal_signal(code: int) -> str | None:
     """Return the name of the signal behind an exit code, as Python, a shell or Windows reports it."""
     if status := _WINDOWS_STATUS.get(code & 0xFFFFFFFF):
         return status[0]
+    shells_add_128 = hasattr(signal, "SIGKILL")  # On Windows such a code is only a number.
     with suppress(ValueError):
-        return signal.Signals(-code if code < 0 else code - 128).name
+        return signal.Signals(-code if code < 0 else code - 128).name if code < 0 or shells_add_128 else None
     return None
 
 
 def describe_exit(code: int) -> str:
-    if status := _WINDOWS_STATUS.get(code & 0xFFFFFFFF):
-        return f"Windows status 0x{code & 0xFFFFFFFF:08X} ({status[1]})"
+    status = _WINDOWS_STATUS.get(unsigned := code & 0xFFFFFFFF)
+    if status or unsigned in _WINDOWS_ERRORS:
+        return f"Windows status 0x{unsigned:08X}" + (f" ({status[1]})" if status else "")
     name = fatal_signal(code)
     return f"{name} ({signal.strsignal(signal.Signals[name])})" if name else f"exit code {code}"
+
+
+def can_fork() -> bool:
+    """Tell whether this process may be forked. On macOS the system's own libraries crash in a fork."""
+    return sys.platform == "linux" and hasattr(os, "fork")
 
 
 def running(pid: int, started: float) -> bool:
@@ -57,7 +84,9 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:
-    send(processes, getattr(signal, "SIGKILL", signal.SIGTERM))
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _cgroup_file(v2_name: str, v1_name: str) -> str | None:

@@ -11,9 +11,13 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support import hosts, warm_python
+from tests.support.without_fork import sitecustomize as without_fork
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))  # Child processes import the test support.
+if os.environ.get(without_fork.VARIABLE):
+    os.environ["PYTHONPATH"] += os.pathsep + without_fork.FOLDER
+    without_fork.take_away()
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking CUDA itself would leave forked children without it.
 with suppress(ImportError):  # The GPU tests do without.
     from hypothesis import settings

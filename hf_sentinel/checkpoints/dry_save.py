@@ -16,6 +16,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 from torch import nn
 from transformers import PreTrainedModel, Trainer
 
+from hf_sentinel import process
 from hf_sentinel.checkpoints.files import Dimensions
 from hf_sentinel.checkpoints.tensors import named_tensors
 from hf_sentinel.checkpoints.weightless import WeightlessSave
@@ -85,7 +86,8 @@ def dry_save(adapter: StockTrainer) -> Iterator[Callable[[], DrySave]]:
             return next(results, DrySave())
         return DrySave()
 
-    with closing(throwaway.results_of([work], _SECONDS, each=True)) as results:
+    works = [work] if process.can_fork() else []  # A spawned process would have no weights to stand in for.
+    with closing(throwaway.results_of(works, _SECONDS, each=True)) as results:
         following()
         yield following
 

@@ -153,7 +153,7 @@ class _Checkpoint:
     def adapter(self) -> dict[str, Any] | None:
         with suppress(OSError, ValueError):
             if self._request.model and (path := cached_file(self._request.model, "adapter_config.json")):
-                return json.loads(Path(path).read_text())
+                return json.loads(Path(path).read_bytes())
         return None
 
     def tokenizer(self, names: list[str | None]) -> transformers.PreTrainedTokenizerBase | None:

@@ -20,6 +20,9 @@ _ROWS_PER_PIECE = 1024
 class UnreadableRow(InputError):
     """Stands in for a row that the dataset raised on."""
 
+    is_certain = True
+    """False if the run's own process may be able to read the row."""
+
 
 class StreamSplit(Split):
     streamed = True

@@ -1,10 +1,10 @@
 """Axolotl: `axolotl train x.yaml --key value`. Its config has names of its own, and ignores any other."""
 
-import shlex
 from collections.abc import Sequence
 from typing import ClassVar
 
 from hf_sentinel.frameworks.base import CONFIG_SUFFIXES, Framework, Keys, Launch, in_yaml
+from hf_sentinel.messages import shell_line
 
 _SAME = (
     "learning_rate", "max_grad_norm", "max_steps", "seed", "bf16", "fp16", "gradient_checkpointing",
@@ -40,4 +40,4 @@ class Axolotl(Framework):
         name = key.replace("_", "-")
         if isinstance(value, bool) and key not in ("bf16", "gradient_checkpointing"):  # These two take a value.
             return f"--{name}" if value else f"--no-{name}"
-        return shlex.join([f"--{name}", value if isinstance(value, str) else in_yaml(value)])
+        return shell_line([f"--{name}", value if isinstance(value, str) else in_yaml(value)])

@@ -1,7 +1,6 @@
 """What a framework's file describes, and the terms in which its user changes a setting."""
 
 import json
-import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from msgspec import Struct
+
+from hf_sentinel.messages import shell_line
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _MODELS_FILES = {"model.config": "config.json", "tokenizer": "tokenizer_config.json"}
@@ -55,7 +56,7 @@ class Framework:
 
     def flag(self, key: str, value: object, launch: Launch) -> str:
         values = value if isinstance(value, list) else [value]
-        return shlex.join([f"--{key}", *(one if isinstance(one, str) else json.dumps(one) for one in values)])
+        return shell_line([f"--{key}", *(one if isinstance(one, str) else json.dumps(one) for one in values)])
 
     def drives(self, file: str) -> bool:
         """Tell whether code in this file is the framework's own way to build and start a trainer."""

@@ -1,10 +1,10 @@
 """LLaMA-Factory: `llamafactory-cli train x.yaml key=value`, or flags alone."""
 
-import shlex
 from collections.abc import Sequence
 from typing import ClassVar
 
 from hf_sentinel.frameworks.base import CONFIG_SUFFIXES, Framework, Keys, Launch, in_yaml
+from hf_sentinel.messages import shell_line
 
 
 class LlamaFactory(Framework):
@@ -31,4 +31,4 @@ class LlamaFactory(Framework):
         return {key: value for key, _, value in (word.partition("=") for word in words[1:])}
 
     def flag(self, key: str, value: object, launch: Launch) -> str:
-        return shlex.quote(f"{key}={in_yaml(value)}") if launch.config else super().flag(key, value, launch)
+        return shell_line([f"{key}={in_yaml(value)}"]) if launch.config else super().flag(key, value, launch)

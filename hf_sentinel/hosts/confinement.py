@@ -1,4 +1,4 @@
-"""Cutting a fork off from what it still shares with its parent: descriptors, shared memory, files and the network."""
+"""Cutting a throwaway off from files and the network, and a fork from its parent's descriptors and shared memory."""
 
 import builtins
 import ctypes
@@ -12,6 +12,7 @@ import stat
 import struct
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, NoReturn
@@ -25,6 +26,11 @@ _CHANGES_A_FILE = {
     "os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "os.truncate", "os.utime", "os.chmod",
 }  # fmt: skip
 _REACHES_OUT = {"socket.connect", "socket.sendto", "socket.sendmsg", "os.kill", "os.killpg"}
+_STARTS_A_PROGRAM = {
+    "subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn", "os.startfile", "_winapi.CreateProcess",
+}  # fmt: skip
+_NATIVE_WRITERS = [("torch.serialization", "_open_zipfile_writer", 0), ("safetensors.torch", "serialize_file", 1)]
+"""Each has a module, a function that writes a file without an audit event, and the position of the file's name."""
 
 # Landlock's system calls have these numbers on every architecture.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -33,17 +39,24 @@ _TCP = _SIGNALS_AND_SOCKETS = 3
 _NO_NEW_PRIVILEGES = 38
 
 
-def confine(scratch: str, kept: int, refuse: Callable[[str], NoReturn]) -> None:
-    """Allow writes only to `scratch` and the descriptor `kept`. `refuse` is called on any other attempt."""
+def confine(scratch: str, kept: int | None, refuse: Callable[[str], NoReturn]) -> None:
+    """Allow writes only to `scratch`. `refuse` is called on any other attempt.
+
+    A fork keeps only the descriptor `kept`. It is None in a spawned process, which has inherited nothing.
+    """
     sys.dont_write_bytecode = True
-    tempfile.tempdir = os.environ["TMPDIR"] = scratch
+    use_scratch(scratch)
     _discard_output()
-    _detach_descriptors(kept)
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        _detach_shared_memory(libc)
-        _forbid_writes(libc, scratch)
+    if kept is not None:
+        _detach_descriptors(kept)
+        _detach_shared_memory(ctypes.CDLL(None))
+    if not (hasattr(os, "O_PATH") and _forbid_writes(ctypes.CDLL(None), scratch)):
+        _watch_native_code(refuse)
     sys.addaudithook(lambda event, args: _audit(event, args, scratch, refuse))
+
+
+def use_scratch(scratch: str) -> None:
+    tempfile.tempdir = os.environ["TMPDIR"] = scratch
 
 
 def _discard_output() -> None:
@@ -96,9 +109,9 @@ def _detach_descriptors(kept: int) -> None:
 
 
 def _path_of(descriptor: int) -> str | bytes:
-    import fcntl
-
     if sys.platform == "darwin":
+        import fcntl
+
         return fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
     return f"/proc/self/fd/{descriptor}"
 
@@ -127,18 +140,51 @@ def _read_memory(start: int, size: int) -> bytes:
     return b""
 
 
-def _forbid_writes(libc: ctypes.CDLL, scratch: str) -> None:
-    """Forbid writes with Landlock (Linux 5.13), which unlike the audit hook also binds native code and subprocesses."""
+def _forbid_writes(libc: ctypes.CDLL, scratch: str) -> bool:
+    """Forbid writes with Landlock (Linux 5.13), which also binds native code and subprocesses. Tell whether it does."""
     version = libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1)
     if version < 1:
-        return
+        return False
     files = _WRITE_FILE | _CHANGE_FOLDER | _MOVE * (version >= 2) | _TRUNCATE * (version >= 3)
     handled = struct.pack("QQQ", files, _TCP * (version >= 4), _SIGNALS_AND_SOCKETS * (version >= 6))
     ruleset = libc.syscall(_CREATE_RULESET, handled, ctypes.c_size_t(len(handled)), 0)
     for path, allowed in ((scratch, files), (os.devnull, _WRITE_FILE)):
         libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, os.open(path, os.O_PATH)), 0)
     libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    libc.syscall(_RESTRICT_SELF, ruleset, 0)
+    return libc.syscall(_RESTRICT_SELF, ruleset, 0) == 0
+
+
+def _watch_native_code(refuse: Callable[[str], NoReturn]) -> None:
+    """Where the system binds nothing, start no other program, and watch the usual native ways to write a file."""
+
+    def audit(event: str, _: object) -> None:
+        if event in _STARTS_A_PROGRAM:
+            callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+            if not any(file.startswith("<frozen importlib") for file in callers):  # A library may, as it is imported.
+                refuse("its code starts another program")
+
+    def announced(write: Callable[..., object], position: int) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
+            sys.audit("open", args[position], "w", os.O_WRONLY)
+            return write(*args, **kwargs)
+
+        return call
+
+    sys.addaudithook(audit)
+    for module, name, position in _NATIVE_WRITERS:
+        if hasattr(sys.modules.get(module), name):
+            setattr(sys.modules[module], name, announced(getattr(sys.modules[module], name), position))
+    with suppress(ImportError):
+        import sqlite3
+
+        def connect_to_read(database: Any, *args: Any, connect: Any = sqlite3.connect, **kwargs: Any) -> Any:
+            if not (kwargs.get("uri") or database in ("", ":memory:") or os.path.exists(database)):
+                sys.audit("open", database, "w", os.O_CREAT)
+            connection = connect(database, *args, **kwargs)
+            connection.execute("PRAGMA query_only = ON")
+            return connection
+
+        vars(sqlite3)["connect"] = vars(sqlite3.dbapi2)["connect"] = connect_to_read
 
 
 def _audit(event: str, args: tuple[object, ...], scratch: str, refuse: Callable[[str], NoReturn]) -> None:
@@ -149,6 +195,6 @@ def _audit(event: str, args: tuple[object, ...], scratch: str, refuse: Callable[
         within = args[1] if event in ("os.remove", "os.rmdir") and isinstance(args[1], int) else -1
         folder = os.fsdecode(_path_of(within)) if within >= 0 else ""
         path = os.path.realpath(os.path.join(folder, os.fsdecode(args[0])))
-        harmless = path == os.devnull or (event == "os.mkdir" and os.path.isdir(path))
+        harmless = args[0] == os.devnull or path == os.devnull or (event == "os.mkdir" and os.path.isdir(path))
         if not (harmless or path.startswith(os.path.realpath(scratch))):
             refuse("its code writes to files")

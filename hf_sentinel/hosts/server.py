@@ -17,25 +17,37 @@ import warnings
 from contextlib import ExitStack, suppress
 from typing import IO
 
+import psutil
+
+from hf_sentinel import process
 from hf_sentinel.messages import InputError, one_line
 
 
-def main() -> None:
+def begin() -> tuple[IO[bytes], IO[bytes]]:
+    """Return the streams of requests and replies, which nothing else in this process can then reach."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # The user's code may print.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     warnings.simplefilter("ignore")
-    exit_with_parent()
-    if sys.platform != "linux":
-        _serve(requests, replies, _receive(requests))
+    if process.can_fork():
+        exit_with_parent()
+    else:
+        threading.Thread(target=_exit_after, args=[psutil.Process(int(sys.argv[2]))], daemon=True).start()
+    return requests, replies
+
+
+def main() -> None:
+    requests, replies = begin()
+    if not process.can_fork():
+        _serve(requests, replies, receive(requests))
     _preload()
     while True:
-        first = _receive(requests)
+        first = receive(requests)
         if not (session := os.fork()):
             exit_with_parent()
             _serve(requests, replies, first)
-        _reply(replies, "died", os.waitstatus_to_exitcode(os.waitpid(session, 0)[1]))
+        reply(replies, "died", os.waitstatus_to_exitcode(os.waitpid(session, 0)[1]))
 
 
 def _preload() -> None:
@@ -51,29 +63,26 @@ def _preload() -> None:
 
 
 def exit_with_parent() -> None:
-    parent = os.getppid()
-    if sys.platform == "linux":
-        import ctypes
+    import ctypes
 
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG works even while native code spins.
-        return
-
-    def poll() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=poll, daemon=True).start()
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG works even while native code spins.
 
 
-def _receive(requests: IO[bytes]) -> bytes:
+def _exit_after(asker: psutil.Process) -> None:
+    """Watch the process that asks. On Windows the parent may be a launcher, and its id outlives it."""
+    while process.running(asker.pid, asker.create_time()):
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def receive(requests: IO[bytes]) -> bytes:
     try:
         return pickle.load(requests)
     except (EOFError, pickle.UnpicklingError):
         os._exit(0)
 
 
-def _reply(replies: IO[bytes], kind: str, value: object) -> None:
+def reply(replies: IO[bytes], kind: str, value: object) -> None:
     replies.write(pickle.dumps((kind, value)))
     replies.flush()
 
@@ -82,22 +91,22 @@ def _serve(requests: IO[bytes], replies: IO[bytes], message: bytes) -> None:
     held, surroundings = list[object](), ExitStack()
     while True:
         try:
-            folder, (action, function, arguments) = pickle.loads(message)
+            folder, action, function, arguments = pickle.loads(message)
             if action == "exit":
                 os._exit(0)
             if action == "host":
                 os.chdir(folder)
-                if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+                if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
                     from hf_sentinel.hosts.own_device import cuda_as_cpu
 
                     surroundings.enter_context(cuda_as_cpu())
             function = pkgutil.resolve_name(function) if isinstance(function, str) else function
             if action == "host":
                 held = [function(*arguments)] if function else []
-            _reply(replies, "result", function(*held, *arguments) if action == "ask" else None)
+            reply(replies, "result", function(*held, *arguments) if action == "ask" else None)
         except InputError as error:
-            _reply(replies, "refused", str(error))
+            reply(replies, "refused", str(error))
         except BaseException as error:
             traceback.print_exc()
-            _reply(replies, "error", one_line(error))
-        message = _receive(requests)
+            reply(replies, "error", one_line(error))
+        message = receive(requests)

@@ -16,7 +16,7 @@ import psutil
 
 from hf_sentinel import process
 from hf_sentinel.failure import Failure
-from hf_sentinel.hosts.throwaway import Unchecked
+from hf_sentinel.hosts.inside import Unchecked
 from hf_sentinel.messages import InputError
 
 # With these the child would try to join the user's job, or attach to its supervisor.
@@ -25,7 +25,7 @@ JOB_VARIABLES = (
     "OMPI_", "MV2_", "MPI_", "ACCELERATE_", "FSDP_", "DEEPSPEED_", "PARALLELISM_CONFIG_", "HF_SENTINEL_JOB",
 )  # fmt: skip
 _MEMORY_SHARE = 0.8
-_idle: list["_Server"] | None = None
+_idle: list["Interpreter"] | None = None
 _Reply = tuple[str, Any]
 """The kind of a reply, and its result, exit code or message."""
 Function = Callable[..., object] | str
@@ -59,10 +59,13 @@ def kept_warm() -> Iterator[None]:
 class Worker:
     """Holds the object that `build(*arguments)` returns. After a death, the next question builds it afresh."""
 
-    def __init__(self, build: Function | None = None, *arguments: object, gpu: bool = False) -> None:
+    def __init__(
+        self, build: Function | None = None, *arguments: object, gpu: bool = False, is_reusable: bool = False
+    ) -> None:
+        """If the object `is_reusable`, a later worker may take it over where building it again needs an interpreter."""
         self._recipe = (build, arguments)
-        self._gpu = gpu
-        self._server: _Server | None = None
+        self._gpu, self._is_reusable = gpu, is_reusable and not process.can_fork()
+        self._server: Interpreter | None = None
         self._hosting = False
 
     def ask(self, question: Function, *arguments: object, seconds: float) -> Any:
@@ -78,7 +81,13 @@ class Worker:
             return
         if not (self._server and self._server.alive):
             warm = _idle.pop() if _idle and not self._gpu else None
-            self._server = warm if warm and warm.alive else _Server(self._gpu)
+            if warm and warm.alive and warm.recipe:
+                left, warm.recipe = warm.recipe, ()
+                if list(map(id, left)) == list(map(id, self._ingredients)):
+                    self._server, self._hosting = warm, True
+                    return
+                warm.stop()
+            self._server = warm if warm and warm.alive else Interpreter(self._gpu)
         try:
             self._exchange(("host", *self._recipe), timeout)
         except (Unchecked, InputError) as error:
@@ -86,6 +95,10 @@ class Worker:
                 self._end_session()
             raise
         self._hosting = True
+
+    @property
+    def _ingredients(self) -> tuple[object, ...]:
+        return self._recipe[0], *self._recipe[1]
 
     def reset(self) -> None:
         """Forget the hosted object, and whatever it did to its process."""
@@ -99,7 +112,8 @@ class Worker:
     def _exchange(self, request: tuple[str, Function | None, tuple[object, ...]], timeout: float) -> object:
         assert self._server
         try:
-            kind, value = self._server.exchange(request, timeout)
+            self._server.send((os.getcwd(), *request))
+            kind, value = self._server.receive(timeout)
         except BaseException:
             self._hosting = False
             self._server.stop()
@@ -118,7 +132,10 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         if self._server and _idle is not None and not self._gpu:
-            self.reset()
+            if self._is_reusable and self._hosting:
+                self._server.recipe = self._ingredients
+            else:
+                self.reset()
             if self._server.alive:
                 _idle.append(self._server)
         elif self._server:
@@ -126,18 +143,27 @@ class Worker:
         self._server, self._hosting = None, False
 
 
-class _Server:
-    def __init__(self, gpu: bool) -> None:
-        env = {name: value for name, value in os.environ.items() if not name.startswith(JOB_VARIABLES)}
-        env |= {"TORCHDYNAMO_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        env |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_SENTINEL_DISABLE": "1"}
-        env |= {"CUDA_LAUNCH_BLOCKING": "1"} if gpu else {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+def environment_of_a_child(gpu: bool) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(JOB_VARIABLES)}
+    env |= {"TORCHDYNAMO_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    env |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_SENTINEL_DISABLE": "1"}
+    none = "-1" if sys.platform == "win32" else ""  # Windows may take an empty variable for one that is not set.
+    return env | ({"CUDA_LAUNCH_BLOCKING": "1"} if gpu else {"CUDA_VISIBLE_DEVICES": none, "HIP_VISIBLE_DEVICES": none})
+
+
+class Interpreter:
+    """A new Python that runs the `main` of one of our modules, which answers requests."""
+
+    def __init__(self, gpu: bool, module: str = "hf_sentinel.hosts.server") -> None:
+        self.recipe: tuple[object, ...] = ()
+        """A worker has left the object of this recipe in it, for the next worker with the same one."""
         # -P keeps a user's file named like a library off the path. The last entry finds an uninstalled checkout.
-        start = "import sys; sys.path.append(sys.argv[1]); from hf_sentinel.hosts.server import main; main()"
+        start = f"import sys; sys.path.append(sys.argv[1]); from {module} import main; main()"
         debug = os.environ.get("HF_SENTINEL_VERBOSITY", "").lower() == "debug"
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2])],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=None if debug else subprocess.DEVNULL, env=env,
+            [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2]), str(os.getpid())],
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=None if debug else subprocess.DEVNULL,
+            env=environment_of_a_child(gpu),
         )  # fmt: skip
         self._replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
@@ -158,17 +184,19 @@ class _Server:
             pickle.dump(message, self._process.stdin)
             self._process.stdin.flush()
 
-    def exchange(self, request: object, timeout: float) -> _Reply:
+    def send(self, request: object) -> None:
         # A large request blocks until the child reads it, and the time limit must hold meanwhile.
-        threading.Thread(target=self._write, args=(pickle.dumps((os.getcwd(), request)),), daemon=True).start()
+        threading.Thread(target=self._write, args=(pickle.dumps(request),), daemon=True).start()
+        self._allowance = self._resident() + _MEMORY_SHARE * process.available_memory()
+
+    def receive(self, timeout: float) -> _Reply:
         deadline = time.monotonic() + timeout
-        allowance = self._resident() + _MEMORY_SHARE * process.available_memory()
         while True:
             with suppress(queue.Empty):
                 return self._replies.get(timeout=0.1)
             if time.monotonic() > deadline:
                 raise WorkerDied(Failure(kind="hang", type="timeout", message=f"no answer in {timeout:.0f} s"))
-            if self._resident() > allowance:
+            if self._resident() > self._allowance:
                 raise WorkerDied(Failure(kind="memory", type="MemoryError", message="the probe outgrew free memory"))
 
     def _resident(self) -> int:

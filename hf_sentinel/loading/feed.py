@@ -85,14 +85,14 @@ class Feed:
 
     @cached_property
     def look(self) -> Look:
-        started, obstacle, timed_out = time.monotonic(), None, False
+        started, obstacle, timed_out = throwaway.clock(), None, False
         outline, first = Outline(), FirstBatches()
         try:
             for result in throwaway.results_of([self._look], max(self.seconds - self._spent, 0) + _GRACE_SECONDS):
                 outline, first = (result, first) if isinstance(result, Outline) else (outline, result)
         except Unchecked as error:
             obstacle, timed_out = str(error), isinstance(error, throwaway.OutOfTime)
-        return Look(outline, first, obstacle or first.unreadable, self._spent + time.monotonic() - started, timed_out)
+        return Look(outline, first, obstacle or first.unreadable, self._spent + throwaway.clock() - started, timed_out)
 
     def _look(self) -> Iterator[Outline | FirstBatches]:
         loading, given = self._loading, self.given
@@ -114,7 +114,7 @@ class Feed:
         from hf_sentinel.probe.capsule import Capsule
         from hf_sentinel.probe.held_data import merely_held
 
-        name, started = f"collator.{self.name}", time.monotonic()
+        name, started = f"collator.{self.name}", throwaway.clock()
 
         def pack() -> tuple[Capsule, set[str]]:
             capsule, collator = Capsule(), self.collator()
@@ -128,7 +128,7 @@ class Feed:
         except Unchecked as error:
             return Capsule(problems={name: str(error)})
         finally:
-            self._spent += time.monotonic() - started
+            self._spent += throwaway.clock() - started
 
     def collator(self) -> Collator | None:
         """Return the loader's collator. Only a throwaway process may call this."""

@@ -105,7 +105,9 @@ class Loading:
             return fetch(self.dataset, indices)
         except Exception as error:
             throwaway.give_up_if_hindered(error)
-            return UnreadableRow(why_unreadable(error))
+            row = UnreadableRow(why_unreadable(error))
+            row.is_certain = throwaway.is_the_runs_own(error)
+            return row
 
     def row(self, index: int) -> Row | UnreadableRow:
         rows = self.rows([index])

@@ -39,18 +39,18 @@ _MEND = Words("compare the columns and the turns of these lines with those of th
 def with_losses(plan: ScanPlan, known: list[Observation], report: Report) -> list[Observation]:
     """Return the observations with what the files show: dropped rows, cut rows, and the length that would keep them."""
     known = [one for one in known if one.rule != DuplicateRows().name or _has_copies(plan, one.count)]
-    if not (prepared := plan.contract.prepared) or not _can_be_counted(plan):
+    if not (prepared := plan.contract.prepared) or not (_can_be_counted(plan) and (files := _files(plan))):
         return known
     longest = max((summary.longest for summary in report.splits), default=0)
     with suppress(throwaway.Unchecked):
-        return throwaway.once(partial(_counted, plan, prepared, known, longest), plan.options.scan_seconds)
+        return throwaway.once(partial(_counted, plan, files, prepared, known, longest), plan.options.scan_seconds)
     return known
 
 
 def _has_copies(plan: ScanPlan, count: int) -> bool:
     """Tell whether the files hold most of these copies. Otherwise the framework was asked to repeat rows."""
     with suppress(throwaway.Unchecked):
-        return 2 * throwaway.once(lambda: copies_in(_files(plan)), plan.options.scan_seconds) > count
+        return 2 * throwaway.once(partial(copies_in, _files(plan)), plan.options.scan_seconds) > count
     return False
 
 
@@ -72,9 +72,9 @@ def _can_be_counted(plan: ScanPlan) -> bool:
     return bool(plan.vocabulary) and has_ids and not goes_on and seconds < plan.options.scan_seconds
 
 
-def _counted(plan: ScanPlan, prepared: Prepared, known: list[Observation], longest: int) -> list[Observation]:
-    if not (files := _files(plan)):
-        return known
+def _counted(
+    plan: ScanPlan, files: list[DataFile], prepared: Prepared, known: list[Observation], longest: int
+) -> list[Observation]:
     read = cache(lambda: [one for name, split in plan.splits.items() for one in _documents(name, split)])
     count = sum(split.length or 0 for split in plan.splits.values())
     if any("position_ids" in split.columns for split in plan.splits.values()):

@@ -71,7 +71,7 @@ class Witness:
         return self._cleanup.enter_context(throwaway.hosting(build, _FORK_SECONDS))
 
     def _worker(self) -> Callable[..., Any]:
-        worker = self._cleanup.enter_context(Worker(self._restore, self.capsule))
+        worker = self._cleanup.enter_context(Worker(self._restore, self.capsule, is_reusable=True))
         return partial(worker.ask, seconds=_WORKER_SECONDS)
 
     def __enter__(self) -> Self:

@@ -70,7 +70,7 @@ class Record:
                 yield from [decoder.decode(frame)] if single else decoder.decode(frame)
 
     def text(self, name: str) -> str:
-        with suppress(OSError), open(self.file(name), errors="replace") as file:
+        with suppress(OSError), open(self.file(name), encoding="utf-8", errors="replace") as file:
             return file.read(1 << 20)
         return ""
 

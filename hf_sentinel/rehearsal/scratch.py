@@ -72,10 +72,11 @@ class Scratch:
         real = self.real(stand_in)
         for mirrored in checkpoints_in(real):  # A resume reads the real ones.
             shutil.rmtree(Path(stand_in, mirrored.name), ignore_errors=True)
-        with suppress(OSError):
-            shutil.copytree(stand_in, inside := real / self._name, symlinks=True)
+        with suppress(OSError):  # Windows lets few users make a link, and the stand-in then stays where it is.
+            os.symlink(inside := real / self._name, link := f"{stand_in}.link", target_is_directory=True)
+            shutil.copytree(stand_in, inside, symlinks=True)
             shutil.rmtree(stand_in)
-            os.symlink(inside, stand_in)
+            os.rename(link, stand_in)
 
     def remove(self) -> None:
         known = self._stand_ins()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from hf_sentinel import process
 from hf_sentinel.hosts import throwaway
 from hf_sentinel.replay.trial import R, Result, Runner, Trial
 
@@ -15,4 +16,5 @@ class ForkRunner(Runner[R]):
     seconds: float
 
     def run_each(self, trials: Iterable[Trial[R]]) -> Iterator[Result]:
-        return throwaway.results_of([lambda: self.work(trials)], self.seconds)
+        sent = trials if process.can_fork() else list(trials)  # A generator cannot be copied.
+        return throwaway.results_of([lambda: self.work(sent)], self.seconds)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -11,6 +10,7 @@ from typing import Literal
 
 from hf_sentinel.frameworks import current_terms
 from hf_sentinel.frameworks.base import Terms
+from hf_sentinel.messages import shell_line
 from hf_sentinel.report.data import MAX_LISTED_ROWS, Rows
 
 _MOST_IN_A_WARNING = 50
@@ -115,7 +115,7 @@ class Resize(Code):
     def without_a_key(self, terms: Terms) -> str:
         model = terms.launch.model or "MODEL"
         copy = f"{model.rstrip('/').rpartition('/')[2]}-resized"
-        command = shlex.join(["python", "-c", _SAVE_RESIZED, model, copy])
+        command = shell_line(["python", "-c", _SAVE_RESIZED, model, copy])
         why = f"# {terms.framework.title} cannot resize it, so save a resized copy (this is for a text model)"
         return "\n".join([why, command, terms.line(terms.framework.model_key, copy)])
 
@@ -262,7 +262,7 @@ class DropLines(Fix):
             copy = next(path for path in copies if not (os.path.lexists(path) or os.path.lexists(f"{path}.changes")))
             command = ["hf-sentinel", "clean", file, flag, ",".join(map(str, chosen)), "--output", str(copy)]
             use, move = f"use {copy.name} in place of {Path(file).name}", f"replace {file} with that copy"
-            lines += [shlex.join(command), str(Words(f"then {move if file in self.by_folder else use}"))]
+            lines += [shell_line(command), str(Words(f"then {move if file in self.by_folder else use}"))]
         return "\n".join(lines)
 
 

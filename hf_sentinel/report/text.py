@@ -1,10 +1,9 @@
 """A report for a terminal or a log."""
 
-import shlex
 import textwrap
 from collections import defaultdict
 
-from hf_sentinel.messages import counted, listed, printable
+from hf_sentinel.messages import counted, listed, printable, shell_line
 from hf_sentinel.report.data import (
     MAX_LISTED_ROWS,
     Check,
@@ -228,4 +227,4 @@ class _Page:
 
 
 def shell_word(path: object) -> str:
-    return shlex.quote(str(path))
+    return shell_line([str(path)])

@@ -153,14 +153,18 @@ def _in_the_cache(name: str) -> list[DataFile]:
     return [file for cache in latest.values() for file in _downloaded(name, str(cache), was_read=False)]
 
 
-def named_by_the_script(dataset: object) -> list[DataFile]:
-    """Return the files that the dataset or the running code names. Reading a frame keeps its variables alive."""
+def named_by_the_script(dataset: object, *, with_locals: bool = True) -> list[DataFile]:
+    """Return the files that the dataset or the running code names. Reading a frame's locals keeps them alive."""
     info = getattr(dataset, "_info", None)
     if checksums := getattr(info, "download_checksums", None):
         return [DataFile(os.path.abspath(path), True) for path in checksums if _holds_rows(path)]
     values: list[object] = [dataset]
     for frame in (caller.frame for caller in inspect.stack(0)):
-        values += [*frame.f_code.co_consts, *frame.f_locals.values(), *frame.f_globals.values()]
+        values += [
+            *frame.f_code.co_consts,
+            *(frame.f_locals.values() if with_locals else ()),
+            *frame.f_globals.values(),
+        ]
     paths = dict.fromkeys(path for value in values for path in _paths_in(value, depth=2))
     found = [file for path in paths if format_of(Path(path)) for file in _matching(path)]
     if size := getattr(info, "download_size", None):  # A script may put a file's name together in the call.

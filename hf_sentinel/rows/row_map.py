@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from hf_sentinel import process
 from hf_sentinel.data.numbering import view_indices
 from hf_sentinel.data.objects import whole_row
 from hf_sentinel.messages import listed
@@ -68,6 +69,8 @@ class RowMap:
         from hf_sentinel.hosts import throwaway  # A scan of files has no need of it, and is quicker without.
 
         files = data_files()
+        if not process.can_fork():
+            return replace(self, files=distinct(files + named_by_the_script(self.given, with_locals=False)))
         with suppress(throwaway.Unchecked):
             files += throwaway.once(lambda: named_by_the_script(self.given), _SECONDS_TO_FIND_FILES)
         return replace(self, files=distinct(files))

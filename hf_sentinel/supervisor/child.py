@@ -60,7 +60,10 @@ def run_once(
     clues, kills_before = Clues(), process.oom_kills()
     relays = [Relay(2, clues), *([Relay(1, None)] if hang_timeout else [])]
     shield = Shield(str(job.path), job.note_refusal)
-    environment, stdout = job.prepare(plan), relays[-1].child_end if hang_timeout or quiet else None
+    environment, stdout = (
+        job.prepare(plan) | relays[-1].environment,
+        relays[-1].child_end if hang_timeout or quiet else None,
+    )
 
     def launch() -> subprocess.Popen[bytes]:
         return subprocess.Popen(plan.command, env=environment, cwd=folder, stdout=stdout, stderr=relays[0].child_end)

@@ -63,7 +63,9 @@ class Relay:
     def __init__(self, target: int, clues: Clues | None) -> None:
         self._target, self._clues = target, clues
         self.last_output, self._is_handed_over = time.time(), False
-        if os.isatty(target) and sys.platform != "win32":
+        self.environment: dict[str, str] = {}
+        """What the child needs to write to this stream as it would to ours."""
+        if os.isatty(target) and hasattr(os, "openpty"):
             import termios
             import tty
 
@@ -72,22 +74,25 @@ class Relay:
             termios.tcsetwinsize(self.child_end, termios.tcgetwinsize(target))
         else:
             self._source, self.child_end = os.pipe()
-        self._thread = threading.Thread(target=self._pump, daemon=True)
+            if os.isatty(target):  # Python on Windows writes UTF-8 to a console, but a code page to a pipe.
+                self.environment = {"PYTHONIOENCODING": os.environ.get("PYTHONIOENCODING", "utf-8")}
+        # Windows makes the closing of a descriptor wait for a read of it, so the thread has its own.
+        self._thread = threading.Thread(target=self._pump, args=[os.dup(self._source)], daemon=True)
 
     def start(self) -> None:
         os.close(self.child_end)
         self._thread.start()
 
-    def _pump(self) -> None:
+    def _pump(self, descriptor: int) -> None:
         ends_a_line = True
-        with suppress(OSError):  # A terminal signals its end with an error.
-            while not self._is_handed_over and (data := os.read(self._source, 1 << 16)):
+        with suppress(OSError), open(descriptor, "rb", 0) as source:  # A terminal signals its end with an error.
+            while not self._is_handed_over and (data := source.read(1 << 16)):
                 self.last_output, ends_a_line = time.time(), data.endswith(b"\n")
                 if self._clues:
                     self._clues.feed(data)
-                with suppress(OSError):  # Keep draining if our own reader has gone, or the child would block.
-                    while data:
-                        data = data[os.write(self._target, data) :]
+                # Keep draining if our reader has gone, or the child would block. Only `open` knows a Windows console.
+                with suppress(OSError), open(self._target, "wb", closefd=False) as target:
+                    target.write(data)
         if self._clues:
             self._clues.feed(b"\n")
             if not (ends_a_line or self._is_handed_over):  # A report would begin on the line of a progress bar.

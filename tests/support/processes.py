@@ -11,6 +11,7 @@ from pathlib import Path
 import cloudpickle
 
 from tests.support import hosts, warm_python
+from tests.support.without_fork.sitecustomize import take_away_if_asked
 
 ROOT = Path(__file__).parents[2]
 _context = multiprocessing.get_context("forkserver")
@@ -23,6 +24,7 @@ def _run(pickled, environment):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ.clear()  # The server has the variables of whichever test started it.
     os.environ.update(environment)
+    take_away_if_asked()
     warm_python.use_for_workers()
     with hosts.only_the_worker() if hosts.VARIABLE in environment else nullcontext():
         cloudpickle.loads(pickled)()
@@ -72,5 +74,5 @@ def on_ranks(count, function, **environment):
 def run(*command, timeout=300, **options):
     """With this environment's programs first on the path."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)} | options.pop("env", {})
+    env = os.environ | {"PATH": path} | options.pop("env", {})
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, env=env, **options)

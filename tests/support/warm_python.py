@@ -79,6 +79,8 @@ def _attend(client):
     """Run the client's program in a fork, and tell the client how it ended. A worker dies with its parent."""
     import threading
 
+    from tests.support.without_fork.sitecustomize import take_away_if_asked
+
     try:
         _, streams, _, _ = socket.recv_fds(client, 1, 3)
         (code, *arguments), environment, folder = pickle.load(client.makefile("rb"))
@@ -94,6 +96,7 @@ def _attend(client):
         os.environ.clear()
         os.environ.update(environment)
         sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+        take_away_if_asked()
         sys.argv = ["-c", *arguments]
         exec(code, vars(sys.modules["__main__"]))
     finally:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hf_sentinel.checking.checker import batch_chunk, host_arrays
 from hf_sentinel.checking.tally import Key
+from hf_sentinel.data.objects import UnreadableRow
 from hf_sentinel.failure import Failure
 from hf_sentinel.guard.judging import Guard
 from hf_sentinel.hosts.throwaway import OutOfTime, Unchecked
@@ -146,6 +147,8 @@ class Confirmation:
                 continue
             if isinstance(batch, Exception) and tuple(group) not in known and not self._reads_elsewhere(draws):
                 raise Unchecked("other rows fail too when they are read out of turn")
+            if isinstance(batch, UnreadableRow) and not batch.is_certain:
+                return kept._replace(doubt="a library refused it in another process, so the guard will decide")
             if isinstance(batch, Exception) and is_caught(self._feed, group):
                 return kept._replace(doubt=CAUGHT)
             if row_rule_named(key.rule).fails_together:

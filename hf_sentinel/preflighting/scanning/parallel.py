@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import IO, TypeVar
 
+from hf_sentinel import process
 from hf_sentinel.hosts.server import exit_with_parent
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ def fork_count(ranks: int = 1) -> int:
 
 def safe_forks() -> int:
     """Return how many processes may share a scan. A fork would inherit other threads' locks, but not the threads."""
-    safe = sys.platform == "linux" and threading.active_count() == 1 and "torch" not in sys.modules
+    safe = process.can_fork() and threading.active_count() == 1 and "torch" not in sys.modules
     return fork_count() if safe else 1
 
 

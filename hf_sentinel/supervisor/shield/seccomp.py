@@ -10,10 +10,10 @@ import os
 import re
 import struct
 import subprocess
-import sys
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from hf_sentinel import process
 from hf_sentinel.supervisor.shield.ownership import CHANGING
 
 Action = Literal["open", "truncate", "make", "delete", "move", "alter"]
@@ -177,7 +177,7 @@ def listen() -> int | None:
 
 
 def is_supported() -> bool:
-    if sys.platform != "linux" or os.uname().machine not in _MACHINES:
+    if not process.can_fork() or os.uname().machine not in _MACHINES:
         return False
     if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _OLDEST_KERNEL:
         return False

@@ -388,7 +388,7 @@ def test_ctrl_c_at_any_stage_leaves_no_process_behind(tmp_path, stage):
         where = {
             "measuring": "hf_sentinel.hosts.throwaway._wait",
             "scanning": "hf_sentinel.checking.checker.Checker.check",
-            "diagnosing": "hf_sentinel.hosts.worker._Server.exchange",
+            "diagnosing": "hf_sentinel.hosts.worker.Interpreter.receive",
         }[stage]
         rows, checks = with_bad_id(tiny.causal_rows(), 30), stage != "diagnosing"
         with mock.patch(where, interrupt), pytest.raises(KeyboardInterrupt):

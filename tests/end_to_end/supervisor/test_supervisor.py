@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import transformers
 
-from hf_sentinel.process import describe_exit
+from hf_sentinel import messages
+from hf_sentinel.process import describe_exit, fatal_signal
 from hf_sentinel.supervisor.output import Clues
 from hf_sentinel.supervisor.repeats import FailureCounts
 from tests.support.fake_cuda import LINES
@@ -73,6 +75,20 @@ def test_the_exit_is_decoded(shell, told):
 
 def test_windows_status_codes_are_decoded_signed_or_not():
     assert describe_exit(3221225477) == describe_exit(-1073741819) == "Windows status 0xC0000005 (access violation)"
+    assert (fatal_signal(0xC0000374), describe_exit(0xC0000374)[-17:]) == ("SIGABRT", "(heap corruption)")
+    assert fatal_signal(0xC000012D) is None and "paging file" in describe_exit(0xC000012D)
+    assert (fatal_signal(0xC0001234), describe_exit(0xC0001234)) == (None, "Windows status 0xC0001234")
+
+
+def test_a_plain_windows_exit_code_is_no_signal(monkeypatch):
+    monkeypatch.delattr(signal, "SIGKILL")
+    assert [describe_exit(code) for code in (130, 139)] == ["exit code 130", "exit code 139"]
+
+
+def test_commands_are_quoted_for_windows(monkeypatch):
+    monkeypatch.setattr(messages, "sys", SimpleNamespace(platform="win32"))
+    words = ["show", r"C:\runs\out", "C:\\my runs\\", "a;b", '["x"]']
+    assert messages.shell_line(words) == r'show C:\runs\out "C:\my runs\\" "a;b" "[""x""]"'
 
 
 @pytest.mark.parametrize(
