@@ -5,7 +5,7 @@ MICROMAMBA ?= $(shell command -v micromamba)
 RULES := docs/reference/rules.md
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow lint test-oldest test-latest test-stacks test-cluster benchmarks docs
+.PHONY: demo test test-slow lint test-oldest test-latest test-stacks test-without-fork test-cluster benchmarks docs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/whisper_demo.py
@@ -35,6 +35,15 @@ test-stacks: .venv-stacks/installed
 
 test-cluster: $(VENV)/installed
 	$(BIN)/python -m pytest tests/cluster/check_*.py $(ARGS)
+
+# tests/support/without_fork says what is taken away. ARGS='-k WORD' tries any other test in the same way.
+WITHOUT_FORK := test_without_fork or test_spawned or (test_conformance and (stock or sft) and not first and not replica) \
+	or test_a_row_that_the_collator_refuses_is_skipped or (test_a_row_that_kills_the_process_is_found and segfault) \
+	or test_an_evaluation_leaves_no_row or test_earlier_attempts_are_cleared or test_preflight_only_reads_every_row \
+	or test_clean.py
+
+test-without-fork: $(VENV)/installed
+	TESTS_WITHOUT_FORK=1 $(BIN)/python -m pytest -m "not stacks" -k "$(WITHOUT_FORK)" $(ARGS)
 
 benchmarks: $(VENV)/installed
 	for name in scan shared_scan chat start callback_start step large_batches agreement contract bisection real_size in_place lines; do $(BIN)/python -m benchmarks.$$name || exit 1; done

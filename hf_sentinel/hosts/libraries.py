@@ -47,6 +47,12 @@ def users_modules() -> list[types.ModuleType]:
     return [module for name, module in _modules() if is_users(module)]
 
 
+def users_modules_still_running() -> list[str]:
+    """Return the user's modules whose top level has not ended. It may be that very code which is training."""
+    specs = {module.__name__: vars(module).get("__spec__") for module in users_modules()}
+    return [name for name, spec in specs.items() if getattr(spec, "_initializing", False)]
+
+
 def changes_by_module() -> dict[str, Changes]:
     libraries = ((name, module) for name, module in _modules() if name.partition(".")[0] not in _STANDARD)
     found = {name: changes_in(module) for name, module in libraries if not (name.startswith(_OURS) or is_users(module))}

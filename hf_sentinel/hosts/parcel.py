@@ -172,7 +172,7 @@ def _by_its_library(obj: Any) -> Any:
     return (_cached, (obj.__wrapped__, obj.cache_parameters())) if type(obj) is _CACHED_FUNCTION else _missing(obj)
 
 
-def _as_it_is(obj: object) -> Any:
+def _as_it_is(obj: Any) -> Any:
     """Copy the object's attributes, as a fork would, whatever its class says about pickling."""
     native: Any = next(base for base in type(obj).__mro__ if base.__module__ == "builtins" or base is OrderedDict)
     if native not in (object, list, dict):

@@ -30,6 +30,7 @@ def begin() -> tuple[IO[bytes], IO[bytes]]:
     os.dup2(2, 1)  # The user's code may print.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     warnings.simplefilter("ignore")
+    vars(sys)["modules"].update(dict.fromkeys(sys.argv[3:]))  # Importing one would run the user's training again.
     if process.can_fork():
         exit_with_parent()
     else:

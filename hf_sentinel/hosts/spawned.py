@@ -10,9 +10,7 @@ import importlib
 import os
 import pickle
 import random
-import shutil
 import sys
-import tempfile
 import threading
 import time
 import types
@@ -82,10 +80,11 @@ def _available() -> "_Spawned":
 
 class _Spawned:
     def __init__(self) -> None:
-        self._interpreter, self._scratch = Interpreter(False, __name__), tempfile.mkdtemp(prefix="hf-sentinel-")
+        self._interpreter = Interpreter(False, __name__)
+        self._scratch = self._interpreter.scratch
         self._parcel = os.path.join(self._scratch, "parcel")
         self._is_busy, self._last_used = False, time.monotonic()
-        self.stop = weakref.finalize(self, _stop, self._interpreter, self._scratch)
+        self.stop = weakref.finalize(self, self._interpreter.stop)
 
     @property
     def is_usable(self) -> bool:
@@ -142,11 +141,6 @@ class _Spawned:
             self.stop()
         else:
             _idle.append(self)
-
-
-def _stop(interpreter: Interpreter, scratch: str) -> None:
-    interpreter.stop()
-    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _global_state() -> list[tuple[Callable[[Any], object], object]]:

@@ -3,12 +3,15 @@
 import os
 import pickle
 import queue
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -16,7 +19,9 @@ import psutil
 
 from hf_sentinel import process
 from hf_sentinel.failure import Failure
+from hf_sentinel.hosts.confinement import confine
 from hf_sentinel.hosts.inside import Unchecked
+from hf_sentinel.hosts.libraries import users_modules_still_running
 from hf_sentinel.messages import InputError
 
 # With these the child would try to join the user's job, or attach to its supervisor.
@@ -60,11 +65,11 @@ class Worker:
     """Holds the object that `build(*arguments)` returns. After a death, the next question builds it afresh."""
 
     def __init__(
-        self, build: Function | None = None, *arguments: object, gpu: bool = False, is_reusable: bool = False
+        self, build: Function | None = None, *arguments: object, gpu: bool = False, replaces_a_fork: bool = False
     ) -> None:
-        """If the object `is_reusable`, a later worker may take it over where building it again needs an interpreter."""
+        """A worker that `replaces_a_fork` is confined as one is, and leaves its object to the next with its recipe."""
         self._recipe = (build, arguments)
-        self._gpu, self._is_reusable = gpu, is_reusable and not process.can_fork()
+        self._gpu, self._replaces_a_fork = gpu, replaces_a_fork
         self._server: Interpreter | None = None
         self._hosting = False
 
@@ -89,7 +94,10 @@ class Worker:
                 warm.stop()
             self._server = warm if warm and warm.alive else Interpreter(self._gpu)
         try:
-            self._exchange(("host", *self._recipe), timeout)
+            build, arguments = self._recipe
+            if self._replaces_a_fork:
+                build, arguments = _confined, (self._server.scratch, build, *arguments)
+            self._exchange(("host", build, arguments), timeout)
         except (Unchecked, InputError) as error:
             if not isinstance(error, WorkerDied):
                 self._end_session()
@@ -132,15 +140,20 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         if self._server and _idle is not None and not self._gpu:
-            if self._is_reusable and self._hosting:
+            if self._replaces_a_fork and self._hosting:
                 self._server.recipe = self._ingredients
             else:
                 self.reset()
-            if self._server.alive:
-                _idle.append(self._server)
+        if self._server and self._server.alive and _idle is not None and not self._gpu:
+            _idle.append(self._server)
         elif self._server:
             self._server.stop()
         self._server, self._hosting = None, False
+
+
+def _confined(scratch: str, build: Callable[..., object], *arguments: object) -> object:
+    confine(scratch, None, lambda _: os._exit(1))
+    return build(*arguments)
 
 
 def environment_of_a_child(gpu: bool) -> dict[str, str]:
@@ -159,14 +172,20 @@ class Interpreter:
         """A worker has left the object of this recipe in it, for the next worker with the same one."""
         # -P keeps a user's file named like a library off the path. The last entry finds an uninstalled checkout.
         start = f"import sys; sys.path.append(sys.argv[1]); from {module} import main; main()"
+        arguments = [str(Path(__file__).parents[2]), str(os.getpid()), *users_modules_still_running()]
         debug = os.environ.get("HF_SENTINEL_VERBOSITY", "").lower() == "debug"
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2]), str(os.getpid())],
+            [sys.executable, "-P", "-c", start, *arguments],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=None if debug else subprocess.DEVNULL,
             env=environment_of_a_child(gpu),
         )  # fmt: skip
         self._replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
+
+    @cached_property
+    def scratch(self) -> str:
+        """A folder that the interpreter may write to, and that is deleted when it is stopped."""
+        return tempfile.mkdtemp(prefix="hf-sentinel-")
 
     @property
     def alive(self) -> bool:
@@ -210,6 +229,8 @@ class Interpreter:
         if self.alive:
             process.kill(process.family(self._process.pid))
         self._process.wait()
+        if "scratch" in vars(self):
+            shutil.rmtree(self.scratch, ignore_errors=True)
         with suppress(OSError):
             assert self._process.stdin
             self._process.stdin.close()

@@ -16,6 +16,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from hf_sentinel import process
 from hf_sentinel.data.objects import portable
 from hf_sentinel.hosts import throwaway
 from hf_sentinel.hosts.own_device import cuda_as_cpu
@@ -71,7 +72,9 @@ class Witness:
         return self._cleanup.enter_context(throwaway.hosting(build, _FORK_SECONDS))
 
     def _worker(self) -> Callable[..., Any]:
-        worker = self._cleanup.enter_context(Worker(self._restore, self.capsule, is_reusable=True))
+        worker = self._cleanup.enter_context(
+            Worker(self._restore, self.capsule, replaces_a_fork=not process.can_fork())
+        )
         return partial(worker.ask, seconds=_WORKER_SECONDS)
 
     def __enter__(self) -> Self:

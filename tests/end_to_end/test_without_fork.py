@@ -69,9 +69,10 @@ def test_the_children_of_these_tests_lack_what_windows_lacks(command):
 
 
 def test_classes_in_an_unguarded_script_are_checked_and_no_file_runs_twice(command, tmp_path):
-    result = command(*SENTINEL, "run", "--preflight-only", "--", sys.executable, "train.py", "bad")
-    assert result.returncode == 1 and "error[label-out-of-range]" in result.stdout and "train[17]" in result.stdout
-    assert "unchecked" not in result.stdout
+    result = command(*SENTINEL, "run", "--", sys.executable, "train.py", "bad")
+    told = result.stdout + result.stderr
+    assert result.returncode == 1 and "error[label-out-of-range]" in told and "train[17]" in told, told
+    assert "unchecked" not in told and "1 error in 24 rows" in told, told
     assert (tmp_path / "starts").read_text() == "helpers script " and not (tmp_path / "weights").exists()
 
 

@@ -203,6 +203,41 @@ def test_a_file_of_the_users_is_never_imported(tmp_path, monkeypatch):
         throwaway.once(lambda: __import__("unguarded"), 30)
 
 
+TRAINS_WHEN_IMPORTED = """
+import pathlib, transformers
+from hf_sentinel import Sentinel
+from tests.support import tiny
+
+class OwnTrainer(transformers.Trainer):
+    pass
+
+(folder := pathlib.Path(__file__).parent).joinpath("starts").open("a").write("x")
+trainer = tiny.trainer(folder, tiny.bert(), tiny.class_rows(8), Sentinel(), trainer_class=OwnTrainer)
+trainer.train()
+"""
+
+
+@slow
+def test_a_module_that_trains_as_it_is_imported_runs_once(tmp_path, monkeypatch):
+    (tmp_path / "trains.py").write_text(TRAINS_WHEN_IMPORTED)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("hf_sentinel.hosts.worker._idle", None)
+    assert __import__("trains").trainer.state.global_step == 2
+    del sys.modules["trains"]
+    assert (tmp_path / "starts").read_text() == "x"
+
+
+@slow
+def test_a_model_that_writes_a_file_does_so_only_in_training(tmp_path):
+    class Writes(hf.BertForSequenceClassification):
+        def forward(self, input_ids, attention_mask, labels):
+            (tmp_path / "written").touch()
+            return super().forward(input_ids, attention_mask, labels=labels)
+
+    assert preflight(tiny.trainer(tmp_path, tiny.bert(Writes), tiny.class_rows(8))).ok
+    assert not (tmp_path / "written").exists()
+
+
 @slow
 def test_a_copy_is_capped_and_a_large_array_matters_only_if_it_is_used(monkeypatch):
     monkeypatch.setattr(parcel, "_MOST_BYTES", 1 << 20)
