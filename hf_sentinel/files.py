@@ -4,12 +4,15 @@ import errno
 import mmap
 import os
 import shutil
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+_TRIES_ON_WINDOWS = 25
 PROBE = ".probe-"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -34,6 +37,11 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         yield partial
+        for _ in range(_TRIES_ON_WINDOWS if sys.platform == "win32" else 0):
+            with suppress(PermissionError):  # Another process is reading the file.
+                partial.replace(path)
+                return
+            time.sleep(0.02)
         partial.replace(path)
     finally:
         delete(partial)

@@ -72,7 +72,7 @@ def test_classes_in_an_unguarded_script_are_checked_and_no_file_runs_twice(comma
     result = command(*SENTINEL, "run", "--", sys.executable, "train.py", "bad")
     told = result.stdout + result.stderr
     assert result.returncode == 1 and "error[label-out-of-range]" in told and "train[17]" in told, told
-    assert "unchecked" not in told and "1 error in 24 rows" in told, told
+    assert "unchecked" not in told and "1 of 24 rows" in told, told
     assert (tmp_path / "starts").read_text() == "helpers script " and not (tmp_path / "weights").exists()
 
 
