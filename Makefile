@@ -46,7 +46,7 @@ test-without-fork: $(VENV)/installed
 	TESTS_WITHOUT_FORK=1 $(BIN)/python -m pytest -m "not stacks" -k "$(WITHOUT_FORK)" $(ARGS)
 
 benchmarks: $(VENV)/installed
-	for name in scan shared_scan chat start callback_start step large_batches agreement contract bisection real_size in_place lines; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in scan shared_scan chat start callback_start step large_batches agreement contract bisection real_size in_place lines records; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 docs: $(VENV)/installed
 	{ sed '/^## /,$$d' $(RULES); $(BIN)/hf-sentinel rules --format markdown; } > $(RULES).new

@@ -53,7 +53,7 @@ def _weight(crash: Crash) -> int:
 
 def _by_its_backend(crash: Crash) -> bool:
     """Tell whether the backend ended the rank. NCCL's watchdog thread aborts for its own device, and for a peer."""
-    is_abort = crash.failure.type == "SIGABRT" and is_from_another_thread(crash.record.text(formats.FAULT))
+    is_abort = crash.failure.type == "SIGABRT" and is_from_another_thread(crash.record.fault)
     return is_abort or crash.failure.type == "DistBackendError"
 
 
@@ -112,7 +112,7 @@ def failure_of(record: Record) -> Failure | None:
 
 
 def _ending_of(record: Record) -> Failure | None:
-    seen, fault = record.exit, record.text(formats.FAULT)
+    seen, fault = record.exit, record.fault
     if seen and seen.hung and record.meta.ranks == 1:
         return Failure(kind="hang", type="hang", message=seen.description, stack=stack_in(record.text(formats.STACKS)))
     if record.ending:

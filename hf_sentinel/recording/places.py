@@ -6,6 +6,7 @@ a file with content may lie in one of two other places: in our cache, or in the 
 
 import os
 import re
+from itertools import chain
 from pathlib import Path
 
 import xxhash
@@ -29,7 +30,7 @@ def private_records() -> Path:
 
 def _divided(path: Path) -> tuple[Path, Path] | None:
     """Divide a path into the run folder and the rest from the attempt's name on. Return None outside an attempt."""
-    for attempt in (path, *path.parents):
+    for attempt in chain([path], path.parents):
         if ATTEMPT.fullmatch(attempt.name):
             return attempt.parent, path.relative_to(attempt.parent)
     return None
@@ -46,7 +47,9 @@ def sheltered(path: Path) -> Path:
 
 def candidates(path: Path) -> list[Path]:
     """Return the places where a file may lie. The run folder comes last, since its copy may lack the content."""
-    return [cached(path), sheltered(path), path]
+    if not (parts := _divided(path)):
+        return [path] * 3
+    return [private_records() / parts[1], parts[0] / SHELTER / parts[1], path]
 
 
 def found(path: Path) -> Path:

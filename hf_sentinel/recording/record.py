@@ -43,12 +43,12 @@ _LONGEST_GRACE = 1800
 class Record:
     def __init__(self, path: Path) -> None:
         self.path, self._homes = path, places.candidates(path)
-        stored = self._json(formats.META, dict)
+        meta = self._json(formats.META, Meta)
+        stored = {"format": meta.format} if meta else self._json(formats.META, dict)
         if stored and isinstance(stored.get("format"), int) and stored["format"] > formats.FORMAT:
             raise InputError(
                 f"{path} was written in format {stored['format']}, by a newer hf-sentinel. Upgrade to read it."
             )
-        meta = self._json(formats.META, Meta)
         if meta is None:
             raise InputError(f"{path / formats.META} is missing or damaged, so the record cannot be read. Run again.")
         self.meta = meta
@@ -58,8 +58,11 @@ class Record:
         return with_the_cache, (cache_dir().absolute(), Record, self.path)
 
     def _json(self, name: str, kind: type[T]) -> T | None:
-        with suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
-            return msgspec.json.decode(self.file(name).read_bytes(), type=kind)
+        with (
+            suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError),
+            open(self._found(name), "rb") as file,
+        ):
+            return msgspec.json.decode(file.read(), type=kind)
         return None
 
     def _entries(self, name: str, kind: Any) -> Iterator[Any]:
@@ -70,12 +73,17 @@ class Record:
                 yield from [decoder.decode(frame)] if single else decoder.decode(frame)
 
     def text(self, name: str) -> str:
-        with suppress(OSError), open(self.file(name), encoding="utf-8", errors="replace") as file:
+        with suppress(OSError), open(self._found(name), encoding="utf-8", errors="replace") as file:
             return file.read(1 << 20)
         return ""
 
     def file(self, name: str) -> Path:
-        return next((home for home in self._homes if os.path.exists(os.path.join(home, name))), self.path) / name
+        return Path(self._found(name))
+
+    def _found(self, name: str) -> str:
+        """Find a file as `places.found` does. A large job has thousands, and a `Path` costs more than a read."""
+        *elsewhere, own = (f"{home}{os.sep}{name}" for home in self._homes)
+        return next(filter(os.path.exists, elsewhere), own)
 
     def shared(self, name: str) -> Path:
         """Return the path of a file that only one rank of each machine writes."""
@@ -90,6 +98,11 @@ class Record:
     @cached_property
     def ending(self) -> Ending | None:
         return self._json(formats.ENDING, Ending)
+
+    @cached_property
+    def fault(self) -> str:
+        """Return the stacks that a fatal signal has left, or an empty text."""
+        return self.text(formats.FAULT)
 
     @cached_property
     def pulse(self) -> Pulse | None:
@@ -172,7 +185,7 @@ class Record:
     def left_a_trace(self) -> bool:
         """Tell whether the files show that the process has ended, which can be seen from any machine."""
         ended_on_the_signal = (moment := self.told_to_end) and moment >= self.last_sign_of_life  # A handler goes on.
-        return bool(self.ending or self.exit or self.text(formats.FAULT) or ended_on_the_signal)
+        return bool(self.ending or self.exit or self.fault or ended_on_the_signal)
 
     @cached_property
     def _ring(self) -> list[RecordedBatch | RecordedWindow]:

@@ -37,13 +37,17 @@ def culprit_views(folder: Path) -> tuple[list[RowView], bool]:
             return spiked, records_of(attempt)[0].meta.excerpts
         raise InputError(f"the run in {folder} has no culprit. `hf-sentinel diagnose` says how it ended.")
     records = records_of(attempt) if places.matching(attempt, "rank-*") else []
-    found = {
-        (batch.split, row): (record, content)
-        for record in records
-        for batch in record.batches.values()
-        if any((batch.split, row) in blamed for row in batch.ids or ())
-        for row, content in zip(batch.ids or (), recorded_rows(batch))
-    }
+    found: dict[tuple[str, int], tuple[Record, object]] = {}
+    first = report.diagnosis.rank if report.diagnosis else 0
+    for record in sorted(records, key=lambda one: one.meta.rank != first):
+        found = {
+            (batch.split, row): (record, content)
+            for batch in record.batches.values()
+            if any((batch.split, row) in blamed for row in batch.ids or ())
+            for row, content in zip(batch.ids or (), recorded_rows(batch))
+        } | found
+        if all(key in found for key in blamed[:_MOST_CULPRITS]):
+            break
     views = [_view(report, *key, *found[key]) for key in [key for key in blamed if key in found][:_MOST_CULPRITS]]
     if not views:
         if unnumbered := next((one for one in report.errors if one.unnumbered and one.sources), None):

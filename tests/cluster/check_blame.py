@@ -39,6 +39,11 @@ def copies(cluster, folder):
     return [shutil.copytree(node.path(cluster.local / "out"), folder / node.name) for node in cluster.nodes]
 
 
+def end_the_rank(host, launcher):
+    next(one for one in host.processes() if str(SCRIPT) in one.cmdline()[:3]).terminate()
+    finish(launcher)
+
+
 def points_to_bravo(report):
     found = report["diagnosis"]
     assert (*blamed(report), found["suspects"], report["machine"]) == ("inconclusive", [], None, None, [], [])
@@ -76,14 +81,17 @@ def test_a_kill_that_leaves_no_trace_is_found(cluster, tmp_path):
 
 
 def test_a_job_is_running_until_both_hosts_vanish(cluster, tmp_path):
-    cluster.torchrun(SCRIPT, tmp_path / "out", "hang")
-    wait_for(lambda: any('"forward"' in path.read_text() for path in tmp_path.rglob("rank-1/pulse.json")), "the hang")
+    starts = cluster.torchrun(SCRIPT, tmp_path / "out", "stall")
+    wait_for(lambda: any("in die" in path.read_text() for path in tmp_path.rglob("rank-1/pulse.json")), "the hang")
     done = cluster.head.run("hf-sentinel", "diagnose", tmp_path / "out")
     assert done.returncode == 0 and "still running" in done.stdout
     victims = [one for node in cluster.nodes for one in node.processes()]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for one in victims:
             one.send_signal(number)
+    for start in starts:
+        start.send_signal(signal.SIGCONT)  # nsenter stops when its child does.
+        finish(start)
     assert diagnosed(cluster.head, tmp_path / "out")["status"] == "failed"
 
 
@@ -91,8 +99,7 @@ def test_a_job_is_running_until_both_hosts_vanish(cluster, tmp_path):
 def test_a_timeout_is_blamed_on_the_rank_that_was_late(cluster, tmp_path, ending, words):
     waiting, late = cluster.torchrun(SCRIPT, cluster.local / "out", "hang", 20, *words)
     assert ending in finish(waiting).stdout
-    next(one for one in cluster.bravo.processes() if str(SCRIPT) in one.cmdline()[:3]).terminate()
-    finish(late)
+    end_the_rank(cluster.bravo, late)
     assert points_to_bravo(diagnosed(cluster.alpha, cluster.local / "out"))
     report = diagnosed(cluster.head, *copies(cluster, tmp_path))
     assert blamed(report) == CULPRIT and report["diagnosis"]["failure"].startswith("hang")
@@ -100,10 +107,11 @@ def test_a_timeout_is_blamed_on_the_rank_that_was_late(cluster, tmp_path, ending
 
 def test_a_hang_on_another_host_is_named_by_a_supervisor_that_runs_no_rank_of_it(cluster, tmp_path):
     launch = ["torchrun", "--nnodes", 2, "--master-addr", "alpha", "--node-rank"]
-    cluster.bravo.start(*launch, 1, SCRIPT, tmp_path / "out", "hang")
+    late = cluster.bravo.start(*launch, 1, SCRIPT, tmp_path / "out", "hang")
     done = cluster.alpha.run(
         "hf-sentinel", "run", "--hang-timeout", 60, "--", *launch, 0, SCRIPT, tmp_path / "out", "hang"
     )
+    end_the_rank(cluster.bravo, late)
     assert done.returncode == 1 and "rank 1 on bravo fell behind" in done.stdout and "in die" in done.stdout, (
         done.stdout
     )

@@ -35,8 +35,9 @@ def main(folder, way, timeout="1800", watchdog=""):
     dist.init_process_group("gloo", timeout=timedelta(seconds=int(timeout)))
     rows, is_guarded = tiny.class_rows(), way == "bad id"
     faults.poisoned(rows[21], tiny.VOCAB if is_guarded else faults.POISON)
-    model = tiny.bert() if is_guarded else faults.Classifier(way)
+    model = tiny.bert() if is_guarded else faults.Classifier(None if way == "stall" else way)
     callbacks = [Sentinel(preflight=False, guard=is_guarded), *([Watchdog(int(timeout) * 3 // 4)] if watchdog else [])]
+    callbacks += [faults.DiesOnce(3, "hang", f"{folder}.struck", rank=1)] * (way == "stall")  # No row is at fault.
     tiny.trainer(folder, model, rows, *callbacks, trainer_class=tiny.InOrder, **DDP).train()
 
 

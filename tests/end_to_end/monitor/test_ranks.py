@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import socket
 import time
 from datetime import timedelta
 from unittest import mock
@@ -217,6 +218,8 @@ def test_a_rank_that_stalls_in_its_loader_fails_the_job_at_its_own_timeout(tmp_p
         (tmp_path / "failed").touch()
 
     assert on_two_ranks(run) == [0, 0]
+    found = diagnose(tmp_path).diagnosis
+    assert (found.rank, found.host, found.phase) == (1, socket.gethostname(), "data") and "in stalls" in found.stack
 
 
 def test_our_own_work_may_take_longer_than_the_jobs_timeout():

@@ -99,7 +99,7 @@ def test_a_machine_that_vanished_with_several_ranks_is_named_but_none_of_them(tm
         ([NCCL_TIMEOUT] * 2, "the network"),
         ([PEER_GONE] * 2, "the network"),
         ([SIGTERM | stood("optimizer", 41, BARRIER, seconds=40), SIGTERM | stood("forward", 40, OWN_CODE, seconds=40)],
-         "from outside"),
+         "SIGTERM"),
     ],
 )  # fmt: skip
 def test_no_rank_is_named_if_none_failed_by_itself(tmp_path, files, cause):
