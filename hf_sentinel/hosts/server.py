@@ -8,6 +8,7 @@ import gc
 import os
 import pickle
 import pkgutil
+import shutil
 import signal
 import sys
 import threading
@@ -15,12 +16,15 @@ import time
 import traceback
 import warnings
 from contextlib import ExitStack, suppress
-from typing import IO
+from typing import IO, NoReturn
 
 import psutil
 
 from hf_sentinel import process
 from hf_sentinel.messages import InputError, one_line
+
+scratch_folders: set[str] = set()
+"""These are deleted if the process that asks dies before it has done so, since they may hold its rows."""
 
 
 def begin() -> tuple[IO[bytes], IO[bytes]]:
@@ -73,14 +77,20 @@ def _exit_after(asker: psutil.Process) -> None:
     """Watch the process that asks. On Windows the parent may be a launcher, and its id outlives it."""
     while process.running(asker.pid, asker.create_time()):
         time.sleep(0.5)
-    os._exit(1)
+    _leave(1)
+
+
+def _leave(code: int) -> NoReturn:
+    for folder in scratch_folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(code)
 
 
 def receive(requests: IO[bytes]) -> bytes:
     try:
         return pickle.load(requests)
     except (EOFError, pickle.UnpicklingError):
-        os._exit(0)
+        _leave(0)
 
 
 def reply(replies: IO[bytes], kind: str, value: object) -> None:

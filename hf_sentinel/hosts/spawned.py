@@ -180,6 +180,7 @@ def main() -> None:
         (idle := threading.Timer(_IDLE_SECONDS, os._exit, [0])).start()
         is_first, request = request is None, pickle.loads(server.receive(requests))
         idle.cancel()
+        server.scratch_folders.add(request.scratch)
         inside.enter(functools.partial(server.reply, replies, "message"), request.users_threads_run, is_spawned=True)
         with Patches() as patches:
             inside.send_results(functools.partial(_results, request, is_first, imports, patches))

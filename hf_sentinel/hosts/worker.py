@@ -19,6 +19,7 @@ import psutil
 
 from hf_sentinel import process
 from hf_sentinel.failure import Failure
+from hf_sentinel.hosts import server
 from hf_sentinel.hosts.confinement import confine
 from hf_sentinel.hosts.inside import Unchecked
 from hf_sentinel.hosts.libraries import users_modules_still_running
@@ -57,8 +58,8 @@ def kept_warm() -> Iterator[None]:
         yield
     finally:
         servers, _idle = _idle, None
-        for server in servers:
-            server.stop()
+        for interpreter in servers:
+            interpreter.stop()
 
 
 class Worker:
@@ -152,6 +153,7 @@ class Worker:
 
 
 def _confined(scratch: str, build: Callable[..., object], *arguments: object) -> object:
+    server.scratch_folders.add(scratch)
     confine(scratch, None, lambda _: os._exit(1))
     return build(*arguments)
 

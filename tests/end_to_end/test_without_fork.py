@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 import pytest
 
@@ -94,6 +95,21 @@ def test_a_rehearsal_chooses_its_batches_and_leaves_nothing(command, tmp_path):
     result = command(*SENTINEL, "run", "--rehearse", "--", sys.executable, "train.py")
     assert result.returncode == 0 and "unchecked" not in result.stdout, result.stdout + result.stderr
     assert "longest" in result.stdout and not list(tmp_path.glob("out/checkpoint-*"))
+
+
+def test_a_killed_run_leaves_no_copy_of_its_rows(command, tmp_path):
+    script = """
+import os, time
+from hf_sentinel.hosts import throwaway
+for _ in throwaway.results_of([lambda: (time.sleep(seconds) for seconds in (0, 60))], 60):
+    os._exit(len(os.listdir(os.environ["TMPDIR"])))
+"""
+    (folder := tmp_path / "temporary").mkdir()
+    assert command(sys.executable, "-c", script, TMPDIR=str(folder)).returncode == 1
+    deadline = time.monotonic() + 30
+    while any(folder.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(folder.iterdir())
 
 
 def test_a_file_is_checked_shown_and_cleaned(command, tmp_path):
