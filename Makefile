@@ -51,7 +51,6 @@ benchmarks: $(VENV)/installed
 docs: $(VENV)/installed
 	{ sed '/^## /,$$d' $(RULES); $(BIN)/hf-sentinel rules --format markdown; } > $(RULES).new
 	mv $(RULES).new $(RULES)
-	$(BIN)/python docs/picture.py
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)

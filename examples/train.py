@@ -2,12 +2,13 @@
 
 python train.py data --make-data     write a dataset with one overlong row
 python train.py data                 train on it
+python train.py reviews.jsonl        train on a file of texts, of which one has no class
 """
 
 import sys
 
 from common import QUIET, passages, prose, small
-from datasets import load_from_disk
+from datasets import Dataset, load_from_disk
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
 
 NAME = "google-bert/bert-base-uncased"
@@ -19,8 +20,12 @@ if "--make-data" in sys.argv:
     )
     texts.map(lambda row: tokenizer(row["text"])).save_to_disk(sys.argv[1])
 else:
+    if sys.argv[1].endswith(".jsonl"):
+        dataset = Dataset.from_json(sys.argv[1]).map(lambda row: tokenizer(row["text"]))
+    else:
+        dataset = load_from_disk(sys.argv[1])
     model = small(AutoModelForSequenceClassification, NAME, num_labels=3)
     arguments = TrainingArguments(
         "out/train", num_train_epochs=1, **QUIET | {"save_strategy": "steps", "save_steps": 2}
     )
-    Trainer(model, arguments, train_dataset=load_from_disk(sys.argv[1]), processing_class=tokenizer).train()
+    Trainer(model, arguments, train_dataset=dataset, processing_class=tokenizer).train()

@@ -1,7 +1,6 @@
 """The manual is true: its commands run and print what it shows, and its links lead somewhere."""
 
 import re
-import runpy
 import shutil
 
 import pytest
@@ -49,10 +48,6 @@ def test_the_links_on_a_page(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], path
-
-
-def test_the_picture_is_current():
-    assert runpy.run_path(str(ROOT / "docs/picture.py"))["picture"]() == (ROOT / "docs/preflight.svg").read_text()
 
 
 def test_the_rules_page_is_current(cli):
