@@ -69,6 +69,10 @@ def on_each_rank():
         )
 
 
-if __name__ == "__main__":
+def main():
     for count in map(int, sys.argv[1:] or (2, 4, 8)):
         assert not any(on_ranks(count, on_each_rank, OMP_NUM_THREADS="1"))
+
+
+if __name__ == "__main__":
+    main()
