@@ -117,7 +117,7 @@ class Rehearser(TrainerListener):
         args.output_dir = self._scratch.in_place_of(args.output_dir)  # The script may have set it afterwards.
         self._trainer.accelerator.wait_for_everyone()
         if len(progress_files(self._job)) < args.world_size:
-            self._refuse("some ranks of the job are not under this command. Rehearse it on one machine")
+            self._refuse("some ranks are not under this command. Put `run` in front of srun, or use one machine")
         if args.process_index == 0:
             self._scratch.move_in(args.output_dir)
         self._trainer.accelerator.wait_for_everyone()
