@@ -22,7 +22,7 @@ T = TypeVar("T")
 _LONGEST_ARRIVAL, _SHORTEST_ARRIVAL, _LONGEST_FORMING = 120, 2, 30
 """These waits are in seconds. None of them takes more than a quarter of the job's own timeout."""
 _meetings = itertools.count()
-_warned = False
+_warned, _start = False, ""
 
 
 class JobStore(NamedTuple):
@@ -41,10 +41,21 @@ def job_store(topic: str) -> JobStore | None:
     world, timeout = dist.group.WORLD, dist.default_pg_timeout
     with suppress(AttributeError, IndexError, RuntimeError):  # Not every backend tells.
         timeout = world._get_backend(world._device_types[0]).options._timeout
-    # torchrun's store outlives a restart of its workers.
-    prefix = f"hf-sentinel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}"
-    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-    return JobStore(dist.get_rank(), dist.get_world_size(), store, timeout.total_seconds())
+    rank, size, store = dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store()
+    own = dist.PrefixStore(f"hf-sentinel/{_start_of_workers(store, rank, size)}/{topic}", store)
+    return JobStore(rank, size, own, timeout.total_seconds())
+
+
+def _start_of_workers(store: "Store", rank: int, size: int) -> str:
+    """Name this start of the workers, since torchrun's store outlives their restart.
+
+    torchrun counts a restart only on the machines where a worker has failed, so on several each rank counts its own.
+    """
+    global _start
+    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
+        return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    _start = _start or f"{size}-{store.add(f'hf-sentinel/starts/{size}/{rank}', 1)}"
+    return _start
 
 
 class Ranks:

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import subprocess
+import time
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import IO, NamedTuple
 from hf_sentinel.recording.formats import SlurmRun
 
 _FIELDS = ("JobID", "State", "Reason", "StartTime", "EndTime", "PreemptTime", "WorkDir", "STDERR")
-_PATIENCE = 5
+_PATIENCE, _LONGEST_CLEARING = 5, 60
 _END_OF_LOG = 4 << 20
 
 
@@ -62,6 +63,14 @@ def ask(job: int) -> JobFacts | None:
         finally:
             asking.kill()
     return None
+
+
+def has_taken_back(job: int) -> bool:
+    """Tell whether a job was cancelled, pre-empted or out of time. While Slurm clears it away, its state is hidden."""
+    deadline = time.monotonic() + _LONGEST_CLEARING
+    while (facts := ask(job)) and facts.state == "COMPLETING" and time.monotonic() < deadline:
+        time.sleep(1)
+    return facts is not None and facts.state in ("CANCELLED", "PREEMPTED", "TIMEOUT")
 
 
 def facts_in(answer: str, job: int) -> JobFacts | None:

@@ -25,6 +25,8 @@ from hf_sentinel.supervisor.shield.in_kernel import Shield
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2")
 _GRACE_SECONDS = 3
+_SUSPENDED = 10
+"""A supervisor that has not run for this many seconds was suspended, and its command with it."""
 _TIME_TO_SAVE = 600
 """A rank may answer SIGTERM with a checkpoint, and outlive its launcher by this many seconds while it writes."""
 
@@ -38,6 +40,8 @@ class Termination:
     concluded_on: str | None = None
     """The supervisor on this host has already stored the job's report."""
     last_error: str = ""
+    slurm_job: int | None = None
+    """The command's stderr has named this job."""
     attempts: list[Registered] = field(default_factory=list)
     stops: dict[str, Report] = field(default_factory=dict)
     """The reports that the command has left for us to print, by the name of the attempt."""
@@ -81,10 +85,13 @@ def run_once(
     try:
         with _signals_passed_to(child) as received:
             while child.poll() is None and not hang and not (plan.is_thrown_away and job.refusal()):
+                began = time.time()
                 own = {member for member in own if member.is_running()} | set(process.family(child.pid))
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(0.5)
-                if hang_timeout and child.poll() is None:
+                if clues.is_queued or time.time() - began > _SUSPENDED:
+                    watch = hangs.HangWatch(job, hang_timeout or 0)
+                elif hang_timeout and child.poll() is None:
                     hang = watch.check(max(relay.last_output for relay in relays))
             ends_all = bool(hang or plan.is_thrown_away)
             if signal.SIGTERM in received and not ends_all:
@@ -115,6 +122,7 @@ def run_once(
         exit=seen,
         interrupted=bool(received),
         last_error=clues.last_error,
+        slurm_job=clues.slurm_job,
         attempts=job.attempts(),
         stops=job.stops(),
         left_running=left_running,

@@ -24,7 +24,7 @@ class HangWatch:
     def __init__(self, job: Job, timeout: float) -> None:
         self._job, self._timeout = job, timeout
         self._places: list[object] = []
-        self._moved = self._looked = time.monotonic()
+        self._began = self._moved = self._looked = time.monotonic()
 
     def check(self, last_output: float) -> str | None:
         """Describe the hang, if there is one. Only steps count as progress in a recorded run, and else any output."""
@@ -37,7 +37,7 @@ class HangWatch:
         places: list[object] = [(one.path, one.status, one.pulse and one.pulse.status) for one in records]
         self._looked, self._moved, self._places = now, self._moved if places == self._places else now, places
         if all(record.status.phase == "start" for record in records):
-            is_silent = time.time() - last_output >= self._timeout
+            is_silent = min(time.time() - last_output, now - self._began) >= self._timeout
             return f"no output for {self._timeout:g} s" if is_silent else None
         return self._hang_of(records) if now - self._moved >= self._timeout else None
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
-from hf_sentinel.files import cache_dir, write_atomically
+from hf_sentinel.files import cache_dir, delete, is_like_a_disk, write_atomically
 from hf_sentinel.messages import log, printable
 from hf_sentinel.recording import slurm
 from hf_sentinel.recording.formats import SlurmRun
@@ -95,16 +95,15 @@ class Job:
     @classmethod
     @contextmanager
     def new(cls) -> Iterator["Job"]:
-        with tempfile.TemporaryDirectory(prefix="hf-sentinel-job-", dir=_shared_place()) as folder:
-            shutil.copyfile(_STARTUP, Path(folder, _STARTUP.name))  # Python imports it in every process.
-            shutil.copyfile(noting.__file__, Path(folder, f"{noting.COPY}.py"))
-            Path(folder, _SHIELD_COPY).mkdir()
-            for name in ("__init__.py", "ownership.py", "in_python.py"):
-                shutil.copyfile(_SHIELD / name, Path(folder, _SHIELD_COPY, name))
-            try:
-                yield cls(Path(folder))
-            finally:
-                Ownership(folder).remove_what_was_made()
+        try:
+            folder = _new_folder(_shared_place())
+        except OSError:  # A home on a cluster is often read-only, or over its quota.
+            folder = _new_folder(None)
+        try:
+            yield cls(folder)
+        finally:
+            Ownership(str(folder)).remove_what_was_made()
+            delete(folder)
 
     @classmethod
     def current(cls) -> "Job | None":
@@ -224,10 +223,23 @@ class Job:
         return None
 
 
+def _new_folder(place: Path | None) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="hf-sentinel-job-", dir=place))
+    try:
+        shutil.copyfile(_STARTUP, folder / _STARTUP.name)  # Python imports it in every process.
+        shutil.copyfile(noting.__file__, folder / f"{noting.COPY}.py")
+        (folder / _SHIELD_COPY).mkdir()
+        for name in ("__init__.py", "ownership.py", "in_python.py"):
+            shutil.copyfile(_SHIELD / name, folder / _SHIELD_COPY / name)
+    except OSError:
+        delete(folder)
+        raise
+    return folder
+
+
 def _shared_place() -> Path | None:
     """Return a folder that the machines of a cluster are likely to share, or None for the temporary folder."""
-    if shutil.which("srun"):
-        with suppress(OSError):
-            (place := cache_dir().absolute() / "jobs").mkdir(mode=0o700, parents=True, exist_ok=True)
-            return place if os.access(place, os.W_OK) else None
-    return None
+    if not shutil.which("srun") or os.pathsep in str(place := cache_dir().absolute() / "jobs"):
+        return None
+    place.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return place if is_like_a_disk(place) else None

@@ -16,6 +16,8 @@ _MOST_ASSERTS = 3
 _LAUNCHER_CODE = re.compile(r"failed \(exitcode: (-?\d{1,10})\)|returned non-zero exit status (\d{1,10})")
 _LAUNCHER_SIGNAL = re.compile(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]{2,8})")
 _SLURM_OUT_OF_MEMORY = re.compile(r"srun: error: ([\w.-]{1,255}): tasks? [\d,-]+: Out Of Memory")
+_SLURM_JOB = re.compile(r"(?:(?:srun|salloc): job|\*\*\* STEP) (\d{1,10})\b")
+_SLURM_WAITS = re.compile(r"(?:srun|salloc): (?:job \d+ queued|Waiting for )")
 _PASS_ON = """
 import contextlib, os
 with contextlib.suppress(OSError):
@@ -35,6 +37,9 @@ class Clues:
         self.last_error = self.hardware = ""
         self.out_of_memory: list[str] = []
         """srun has named these hosts."""
+        self.slurm_job: int | None = None
+        self.is_queued = False
+        """The last line says that the command waits for Slurm to give it machines."""
         self._pending = b""
 
     def feed(self, data: bytes) -> None:
@@ -45,6 +50,9 @@ class Clues:
 
     def _read(self, line: str) -> None:
         self.hardware = self.hardware or failed_hardware(line)
+        self.is_queued = bool(_SLURM_WAITS.match(line)) if line else self.is_queued
+        if job := _SLURM_JOB.search(line):
+            self.slurm_job = int(job[1])
         if (meaning := device_assert(line)) and meaning not in self.asserts and len(self.asserts) < _MOST_ASSERTS:
             self.asserts.append(meaning)
         elif exhausted := _SLURM_OUT_OF_MEMORY.search(line):

@@ -7,12 +7,13 @@ from contextlib import suppress
 from hf_sentinel.diagnosis.interruptions import report_on_interruption
 from hf_sentinel.diagnosis.post_mortem import examine
 from hf_sentinel.messages import InputError, listed, log, printable
+from hf_sentinel.recording import slurm
 from hf_sentinel.recording.folder import records_of, stored_report
 from hf_sentinel.report import Diagnosis, Report
 from hf_sentinel.report.data import INTERRUPTIONS
 from hf_sentinel.supervisor.child import Termination, end_what_was_left, run_once
 from hf_sentinel.supervisor.job import Job, Plan
-from hf_sentinel.supervisor.peers import Peers
+from hf_sentinel.supervisor.peers import Peers, has_finished
 from hf_sentinel.supervisor.resuming import CannotResume, JobCheckpoints, output_folders
 
 _REPLAY_SECONDS = 300
@@ -28,7 +29,8 @@ def report_on(outcome: Termination) -> Report | None:
     stop = outcome.stops.pop(last, None) if outcome.failed else None
     with suppress(InputError, IndexError):
         records = records_of(attempt := outcome.attempts[-1].attempt)
-        is_cut_short = outcome.failed or not all(record.ending for record in records)
+        # Once a rank has finished, the others may be at their last callbacks, or a network disk may show them late.
+        is_cut_short = outcome.failed or not (all(one.ending for one in records) or any(map(has_finished, records)))
         if report_on_interruption(records) or (is_cut_short and not outcome.interrupted):
             report = (outcome.concluded_on and stored_report(attempt)) or examine(attempt, seconds=_REPLAY_SECONDS)
             if not report.ok and report.status != "finished":
@@ -113,11 +115,12 @@ def _prepare_restart(
 def _is_meant_to_end(report: Report, outcome: Termination) -> bool:
     """Tell whether Slurm wants its machines back, or the script has chosen to end. A stray SIGTERM is neither."""
     verdict = report.diagnosis.verdict if report.diagnosis else None
-    if verdict not in INTERRUPTIONS:
-        return False
-    return not outcome.failed or (
-        verdict != "terminated" and bool(records_of(outcome.attempts[-1].attempt)[0].meta.slurm)
-    )
+    run = records_of(outcome.attempts[-1].attempt)[0].meta.slurm if verdict in INTERRUPTIONS else None
+    if verdict in INTERRUPTIONS and (not outcome.failed or (run and verdict != "terminated")):
+        return True
+    # A supervisor on a login node gets no signal when its job is cancelled, and a restart would submit another.
+    job = run.job if run else outcome.slurm_job
+    return bool(job and not outcome.exit.hung and slurm.has_taken_back(job))
 
 
 def _cannot_resume(reason: str) -> str:

@@ -16,6 +16,7 @@ from hf_sentinel.recording.folder import RunFolder, records_of
 from hf_sentinel.recording.formats import SlurmRun
 from hf_sentinel.recording.record import Record
 from hf_sentinel.supervisor.job import Job, Registered, Resume
+from hf_sentinel.supervisor.peers import has_finished
 
 _SEARCH_DEPTH, _SEARCH_SECONDS = 4, 5
 
@@ -112,7 +113,7 @@ def after_a_requeue(now: SlurmRun, folder: RunFolder, output: str) -> Resume | N
     if not earlier:
         return None
     for (_, before), (_, after) in pairwise(earlier):
-        if before.ending and before.ending.state == "finished" and not after.meta.resumed_from:
+        if has_finished(before) and after.written_checkpoints and not after.meta.resumed_from:
             raise CannotResume(f"several training runs share {output}, so one would write over another's")
     checkpoints = JobCheckpoints(earlier[0][1].meta.started)
     for attempt, _ in earlier:

@@ -156,6 +156,44 @@ def test_a_preempted_job_says_so_and_resumes_when_it_is_requeued(cluster, tmp_pa
     assert weights(tmp_path) == undisturbed
 
 
+def test_from_the_login_node_the_queue_is_no_hang_and_scancel_is_final(cluster, tmp_path):
+    cluster.submit("sleep 8", tmp_path, "--exclusive")
+    ours = ["hf-sentinel", "run", "--restarts=1", "--hang-timeout=4", "--", "srun", "--nodes=2"]
+    running = cluster.head.start(*ours, "sh", "-c", "touch began; while echo; do sleep 0.5; done", cwd=tmp_path)
+    wait_for(lambda: (tmp_path / "began").exists() or running.poll() is not None, "the job")
+    cluster.head.shell("scancel --user=root")
+    output = finish(running).stdout
+    assert output.count("queued and waiting") == 1 and "not restarting: the job was told to end" in output, output
+
+
+def test_the_ranks_meet_again_when_torchrun_has_counted_a_restart_on_one_host_only(cluster, tmp_path):
+    script = """if True:
+        import os, pathlib, time, torch.distributed as dist
+        from hf_sentinel.ranks import Ranks
+
+        is_first, is_second_rank = not os.path.exists("died"), os.environ["RANK"] == "1"
+        time.sleep(0 if is_first else 5 * is_second_rank)  # Or gloo would read the last start's address from the store.
+        ranks = Ranks.launched()
+        print("restarts:", os.environ["TORCHELASTIC_RESTART_COUNT"], "connected:", ranks.connected, flush=True)
+        dist.barrier()
+        if is_first and is_second_rank:
+            pathlib.Path("died").touch()
+            os._exit(1)
+        time.sleep(600 * is_first)
+    """
+    launch = [
+        "torchrun",
+        "--nnodes=2",
+        "--max-restarts=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=alpha:29500",
+        "--no-python",
+    ]
+    starts = [node.start(*launch, "python", "-c", script, cwd=tmp_path) for node in cluster.nodes]
+    output = "".join(finish(one).stdout for one in starts)
+    assert output.count("connected: True") == 4 and output.count("restarts: 1") == 1, output
+
+
 def test_the_guides_sbatch_file(cluster, tmp_path):
     folder = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("out"))
     assert (folder / "train.sbatch").read_text() in (ROOT / "docs/guides/gpus.md").read_text()

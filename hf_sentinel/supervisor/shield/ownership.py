@@ -12,6 +12,7 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from socket import gethostname
 from typing import Literal
 
 PlaceKind = Literal["cache", "mixed", "work", "made"]
@@ -41,6 +42,7 @@ class Ownership:
         self._journal, self._read = os.path.join(self._job, _JOURNAL), 0
         self._places: dict[str, PlaceKind] = {}
         self._made: set[str] = set()
+        self._made_here: set[str] = set()
         self._streams: list[os.stat_result] = []
         for stream in (1, 2):
             with suppress(OSError):
@@ -102,7 +104,8 @@ class Ownership:
         self._catch_up()
         for path in sorted(self._made, reverse=True):
             folder = os.path.dirname(path)
-            if os.path.realpath(folder) == folder and not self._is_exempt(path):  # A link may have taken its place.
+            # A link may have taken the folder's place.
+            if os.path.realpath(folder) == folder and not self._is_exempt(path) and self._is_made(path):
                 with suppress(OSError):
                     (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
@@ -120,7 +123,13 @@ class Ownership:
         return False
 
     def _is_made(self, path: str) -> bool:
-        return not self._made.isdisjoint(_upwards(path))
+        """A name that another machine has made may be that of an older file on a disk of this machine's own."""
+        if not self._made_here.isdisjoint(_upwards(path)):
+            return True
+        with suppress(OSError):
+            began = os.path.getmtime(os.path.join(self._job, "sitecustomize.py"))
+            return not self._made.isdisjoint(_upwards(path)) and os.lstat(path).st_ctime >= began
+        return False
 
     def _catch_up(self) -> None:
         with suppress(FileNotFoundError):
@@ -133,16 +142,18 @@ class Ownership:
                             position += len(line)
                 self._read = position
 
-    def _learn(self, kind: PlaceKind, path: str) -> None:
+    def _learn(self, kind: PlaceKind, path: str, host: str) -> None:
         if kind == "made":
             self._made.add(path)
+            if host == gethostname():
+                self._made_here.add(path)
         else:
             self._places[path] = kind
 
     def _write(self, kind: PlaceKind, path: str) -> None:
-        self._learn(kind, path)
+        self._learn(kind, path, gethostname())
         with open(self._journal, "ab") as journal:
-            journal.write(json.dumps([kind, path]).encode() + b"\n")
+            journal.write(json.dumps([kind, path, gethostname()]).encode() + b"\n")
 
 
 def refusal(verb: str, path: str) -> str:

@@ -16,6 +16,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -31,9 +32,10 @@ def _host() -> str:
 
 
 def _note(name: str, text: str) -> None:
-    if os.path.isdir(_JOB):  # A process may outlive its supervisor.
-        with open(os.path.join(_JOB, f"{name}@{_host()}"), "a") as file:  # NFS loses appends from two machines.
-            file.write(json.dumps(text) + "\n")
+    """Tell the supervisor, unless it has ended or its folder cannot be written to from this machine."""
+    path = os.path.join(_JOB, f"{name}@{_host()}")  # NFS loses appends from two machines.
+    with suppress(OSError), open(path, "a") as file:
+        file.write(json.dumps(text) + "\n")
 
 
 def _is_thrown_away() -> bool:

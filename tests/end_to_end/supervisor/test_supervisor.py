@@ -155,6 +155,12 @@ def test_a_silent_program_is_ended_and_a_talking_one_is_not():
 
 
 @pytest.mark.slow
+def test_the_time_in_which_a_job_is_suspended_is_no_hang():
+    suspends = "sleep 0.2; kill -STOP $PPID; sleep 11; kill -CONT $PPID; sleep 2"
+    assert supervised("--hang-timeout", 8, "--", "sh", "-c", suspends).returncode == 0
+
+
+@pytest.mark.slow
 def test_an_unedited_script_is_checked_without_training(tmp_path, script):
     result = supervised("--preflight-only", "--format", "json", "--", "python", script, "bad id", "", cwd=tmp_path)
     assert (result.returncode, json.loads(result.stdout)["findings"][0]["rows"]) == (1, [21])
