@@ -54,8 +54,12 @@ def users_modules_still_running() -> list[str]:
 
 
 def changes_by_module() -> dict[str, Changes]:
-    libraries = ((name, module) for name, module in _modules() if name.partition(".")[0] not in _STANDARD)
-    found = {name: changes_in(module) for name, module in libraries if not (name.startswith(_OURS) or is_users(module))}
+    """Return the changes. In the standard library, which many libraries patch, only the user's own patches count."""
+    modules = {name: module for name, module in _modules() if not name.startswith(_OURS)}
+    users = {name.partition(".")[0] for name, module in modules.items() if is_users(module)}
+    found = {name: changes_in(module) for name, module in modules.items() if not is_users(module)}
+    for name in [name for name in found if name.partition(".")[0] in _STANDARD]:
+        found[name] = Changes({}, {place: by for place, by in found[name].strangers.items() if by & users})
     return {name: changes for name, changes in found.items() if any(changes)}
 
 

@@ -17,7 +17,7 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
@@ -57,15 +57,41 @@ for _use in _USES.split():
     setattr(Missing, f"__{_use}__", Missing._give_up)
 
 
+class Namespace(NamedTuple):
+    """Arrives as a module in which each of the user's names is `Missing`, until the copy brings its value."""
+
+    name: str
+    names: list[str]
+    dunders: dict[str, object]
+
+    @classmethod
+    def of(cls, module: types.ModuleType) -> "Namespace":
+        held = vars(module).copy()
+        dunders: dict[str, object] = {name: held[name] for name in ("__package__", "__file__") if name in held}
+        return cls(module.__name__, [name for name in held if not name.startswith("__")], dunders)
+
+    def __reduce__(self) -> Any:
+        return _hollow_module, tuple(self)
+
+
 def pack(value: object, path: str) -> None:
-    """Write the copy. Raise `Unchecked` if it would take too much memory or time."""
+    """Write the copy, and beside it the script's namespace. Raise `Unchecked` if that takes too much memory or time."""
     registered = cloudpickle.list_registry_pickle_by_value()
+    modules = users_modules()
     with open(path, "wb") as file, ExitStack() as cleanup:
-        for module in users_modules():
+        for module in modules:
             if module.__name__ not in registered:
                 cloudpickle.register_pickle_by_value(module)
                 cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
-        _Copier(_CappedFile(file)).dump(value)
+        copier = _Copier(_CappedFile(file), modules)
+        copier.dump((value, copier.namespace_of(sys.modules["__main__"])))
+
+
+class _Globals(NamedTuple):
+    namespace: Namespace
+
+    def __reduce__(self) -> Any:
+        return vars, (self.namespace,)
 
 
 class _CappedFile:
@@ -81,12 +107,18 @@ class _CappedFile:
 
 
 class _Copier(cloudpickle.Pickler):
-    def __init__(self, file: _CappedFile) -> None:
+    def __init__(self, file: _CappedFile, modules: list[types.ModuleType]) -> None:
         super().__init__(file, protocol=5)
+        self._namespaces: dict[int, Namespace] = {}
+        for module in modules:  # A module and its functions go on sharing their globals.
+            self.globals_ref[id(vars(module))] = _Globals(self.namespace_of(module))
         self._file = file
         self._memory: dict[object, object] = {}
         """The first buffer or storage at each place in memory. Views that share one go on sharing it."""
         self._ways: dict[type, Callable[[Any], Any]] = {}
+
+    def namespace_of(self, module: types.ModuleType) -> Namespace:
+        return self._namespaces.setdefault(id(module), Namespace.of(module))
 
     def reducer_override(self, obj: object) -> Any:
         if (kind := type(obj)) not in self._ways:
@@ -100,7 +132,7 @@ class _Copier(cloudpickle.Pickler):
         if issubclass(kind, type | types.FunctionType):
             return super().reducer_override
         if issubclass(kind, types.ModuleType):
-            return _module
+            return self._module
         if _is(kind, *_LEFT_BEHIND) or kind.__module__.partition(".")[0] in _SHARED_BETWEEN_PROCESSES:
             return _missing
         if kind in _LOCKS:
@@ -118,6 +150,13 @@ class _Copier(cloudpickle.Pickler):
         if _is(kind, "torch.storage.TypedStorage"):
             return lambda one: self._shared(one, (one._untyped_storage._cdata, one.dtype))
         return (lambda _: NotImplemented) if kind in self.dispatch_table else _by_its_library
+
+    def _module(self, module: types.ModuleType) -> Any:
+        if not is_users(module):
+            return _imported, (module.__name__,)
+        namespace = self.namespace_of(module)
+        names = {name: vars(module)[name] for name in namespace.names}
+        return _same, (namespace,), (names, {}, None), None, None, _fill
 
     def _shared(self, obj: object, place: object) -> Any:
         first = self._memory.setdefault(place, obj)
@@ -185,11 +224,11 @@ def _as_it_is(obj: Any) -> Any:
     return _blank, (native, type(obj)), state, None, None, _fill
 
 
-def _module(module: types.ModuleType) -> Any:
-    if not is_users(module):
-        return _imported, (module.__name__,)
-    names = {name: value for name, value in vars(module).items() if not name.startswith("__") or name == "__file__"}
-    return types.ModuleType, (module.__name__,), (names, {}, None), None, None, _fill
+def _hollow_module(home: str, names: list[str], dunders: dict[str, object]) -> types.ModuleType:
+    module = types.ModuleType(home)
+    reason = "its code looks up {}.{} by name, which another process lacks"
+    vars(module).update({name: Missing(reason.format(home, name)) for name in names} | dunders)
+    return module
 
 
 def _native_method(method: Any) -> Any:

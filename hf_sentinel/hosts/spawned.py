@@ -4,9 +4,11 @@ Importing the libraries takes seconds, so one interpreter serves one question af
 ends when it has been idle for a minute. Unlike a DataLoader's worker, it never imports the user's script.
 """
 
+import csv
 import functools
 import gc
 import importlib
+import locale
 import os
 import pickle
 import random
@@ -144,8 +146,14 @@ class _Spawned:
 
 
 def _global_state() -> list[tuple[Callable[[Any], object], object]]:
-    """Return the random states and torch's default type, each with the function that sets it."""
-    found: list[tuple[Callable[[Any], object], object]] = [(_set_random, random.getstate())]
+    """Return the random states and the interpreter's settings, each with the function that sets it."""
+    found: list[tuple[Callable[[Any], object], object]] = [
+        (_set_random, random.getstate()),
+        (functools.partial(setattr, sys, "argv"), sys.argv),
+        (functools.partial(locale.setlocale, locale.LC_ALL), locale.setlocale(locale.LC_ALL)),
+        (sys.setrecursionlimit, sys.getrecursionlimit()),
+        (csv.field_size_limit, csv.field_size_limit()),
+    ]
     if numpy := sys.modules.get("numpy"):
         found += [(_set_numpy, numpy.random.get_state())]
     if torch := sys.modules.get("torch"):
@@ -174,7 +182,7 @@ def _set_torch(state: tuple[Any, object]) -> None:
 
 def main() -> None:
     requests, replies = server.begin()
-    imports, request = _Imports(), None
+    imports, request, own_main = _Imports(), None, sys.modules["__main__"]
     sys.meta_path.insert(0, imports)
     while True:
         (idle := threading.Timer(_IDLE_SECONDS, os._exit, [0])).start()
@@ -184,7 +192,7 @@ def main() -> None:
         inside.enter(functools.partial(server.reply, replies, "message"), request.users_threads_run, is_spawned=True)
         with Patches() as patches:
             inside.send_results(functools.partial(_results, request, is_first, imports, patches))
-        imports.on_import = lambda _: None
+        imports.on_import, sys.modules["__main__"] = lambda _: None, own_main
         gc.collect()  # Windows cannot delete a file or folder that this process still uses.
         os.chdir(os.path.dirname(request.scratch))
         inside.send_done()
@@ -205,7 +213,7 @@ def _results(request: _Delivery, is_first: bool, imports: "_Imports", patches: P
     use_scratch(request.scratch)
     _map_each_file_once(patches)
     with open(request.parcel, "rb") as file:
-        work, state = pickle.load(file)
+        (work, state), sys.modules["__main__"] = pickle.load(file)
     imports.on_import = lambda name: _match_the_run(name, request.changes, patches)
     for name in request.changes.keys() & sys.modules.keys():
         imports.on_import(name)

@@ -175,9 +175,10 @@ class Interpreter:
         # -P keeps a user's file named like a library off the path. The last entry finds an uninstalled checkout.
         start = f"import sys; sys.path.append(sys.argv[1]); from {module} import main; main()"
         arguments = [str(Path(__file__).parents[2]), str(os.getpid()), *users_modules_still_running()]
+        flags = ["-X", f"utf8={sys.flags.utf8_mode}", *["-O"] * sys.flags.optimize]
         debug = os.environ.get("HF_SENTINEL_VERBOSITY", "").lower() == "debug"
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, *arguments],
+            [sys.executable, *flags, "-P", "-c", start, *arguments],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=None if debug else subprocess.DEVNULL,
             env=environment_of_a_child(gpu),
         )  # fmt: skip

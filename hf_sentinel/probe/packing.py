@@ -18,6 +18,8 @@ from accelerate.hooks import ModelHook
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_sentinel import process
+from hf_sentinel.hosts.libraries import is_users
 from hf_sentinel.probe import kernels, sharding, unpacking
 from hf_sentinel.probe.inspection import LIBRARIES
 from hf_sentinel.probe.quantized import compute_dtype, is_quantized_linear
@@ -41,6 +43,16 @@ _OF_THE_PROCESS = {
 """These attributes of a module say how the user's process runs it, and are not packed."""
 
 _Reduction = tuple[Callable[..., object], *tuple[object, ...]]
+
+
+def _travels_whole(module: str) -> bool:
+    """Tell whether a module's code is packed itself, with its globals as they are now.
+
+    Without a fork, a new interpreter decides which rows fail. Importing a file of the user's there would run that file
+    again, and lose what the script has set in it.
+    """
+    is_the_users = module != "__main__" and is_users(sys.modules.get(module))
+    return is_the_users and not (process.can_fork() or module.startswith("transformers_modules"))
 
 
 class CappedBuffer(io.BytesIO):
@@ -93,6 +105,8 @@ class Packer(cloudpickle.Pickler):
         # `torch.backends` is such a module.
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
             return pkgutil.resolve_name, (obj.__name__,)
+        if isinstance(obj, types.ModuleType) and _travels_whole(obj.__name__):
+            return types.ModuleType, (obj.__name__,), {key: one for key, one in vars(obj).items() if key[:2] != "__"}
         if place := self._library_globals.get(id(obj)):
             return pkgutil.resolve_name, (place,)
         if isinstance(obj, _LOCKS):
@@ -134,6 +148,8 @@ class Packer(cloudpickle.Pickler):
                 self.differences |= {COMPILED} if is_compiled(code) else set()
                 return unpacking.same, (inner,)
             self._note_library_globals(code)
+        if not isinstance(code, types.MethodType) and _travels_whole(code.__module__):
+            return self._reduce_by_value(code)
         return super().reducer_override(code)
 
     def _reduce_by_value(self, code: type | types.FunctionType) -> _Reduction:

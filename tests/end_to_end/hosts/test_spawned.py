@@ -1,7 +1,10 @@
 """Checking ahead where nothing can fork. The work is copied into a new interpreter."""
 
+import csv
 import functools
+import json
 import os
+import pickle
 import sqlite3
 import subprocess
 import sys
@@ -20,11 +23,12 @@ from hf_sentinel.hosts import parcel, spawned, throwaway
 from hf_sentinel.hosts.throwaway import Unchecked
 from tests.support import tiny
 from tests.support.customised import PAD, Rows, same_with_and_without
+from tests.support.processes import run
 from tests.support.runs import stopped
 
 pytestmark = pytest.mark.trainer
 slow = pytest.mark.slow
-SHIFT = 0
+SHIFT, IGNORED = 0, -100
 
 
 @pytest.fixture(autouse=True)
@@ -150,6 +154,61 @@ def test_the_copy_has_the_runs_globals_settings_and_random_state(monkeypatch):
 
     assert throwaway.once(read, 30) == throwaway.once(read, 30) == read()
     assert type(throwaway.once(read, 30)[-1]) is Pair
+
+
+@slow
+def test_the_copy_has_the_interpreters_settings_and_a_module_shares_its_globals(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--classes", "3"])
+    this, limit = sys.modules[__name__], csv.field_size_limit(1 << 20)
+
+    def read():
+        global SHIFT
+        SHIFT = 5
+        return sys.argv, csv.field_size_limit(), this.SHIFT
+
+    try:
+        assert throwaway.once(read, 30) == (sys.argv, 1 << 20, 5)
+    finally:
+        csv.field_size_limit(limit)
+
+
+@slow
+def test_a_new_interpreter_reads_text_as_the_run_does():
+    script = "import sys; from hf_sentinel.hosts import spawned\n"
+    script += "print(*spawned.results_of([lambda: [(sys.flags.utf8_mode, sys.flags.optimize)]], 30, False))"
+    result = run(sys.executable, "-X", "utf8", "-O", "-c", script, env={"LC_ALL": "C.UTF-8"})
+    assert result.stdout.strip() == "(1, 1)", result.stderr
+
+
+@slow
+@pytest.mark.parametrize("way", ["globals", "the script", "a pickle", "a patch"])
+def test_what_only_the_run_has_is_never_blamed_on_a_row(monkeypatch, way):
+    monkeypatch.setattr(sys.modules["__main__"], "Pair", Pair, raising=False)
+    monkeypatch.setattr(json, "loads", lambda text: text)
+    work = {
+        "globals": lambda: globals()["SHIFT"] + 1,
+        "the script": lambda: sys.modules["__main__"].Pair(1, 2),
+        "a pickle": lambda: pickle.loads(b"c__main__\nPair\n(I1\nI2\ntR."),
+        "a patch": lambda: json.loads("no JSON"),
+    }[way]
+    assert work()
+    with pytest.raises(Unchecked, match="which another process lacks"):
+        throwaway.once(work, 30)
+
+
+class Tagger(hf.BertForTokenClassification):
+    def forward(self, input_ids, attention_mask, labels):
+        logits = super().forward(input_ids, attention_mask).logits
+        return {"loss": torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, ignore_index=IGNORED)}
+
+
+@slow
+def test_the_model_is_measured_with_what_the_script_has_set_in_its_module(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "IGNORED", 255)
+    labels = [[0, 1, {17: 255, 20: 7}.get(number, 2)] for number in range(24)]
+    rows = [{"input_ids": [5, 6, 7 + at], "attention_mask": [1] * 3, "labels": row} for at, row in enumerate(labels)]
+    report = preflight(tiny.trainer(tmp_path, tiny.bert(Tagger), rows, collator=hf.default_data_collator))
+    assert named(report) == [("label-out-of-range", "error", [20])]
 
 
 @slow
