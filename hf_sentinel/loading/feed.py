@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from zlib import crc32
 
 import numpy as np
 
@@ -212,6 +213,20 @@ class Feed:
         with suppress(Unchecked):
             return self.ahead(read) if rows else {}
         return {}
+
+    def checksum(self, look: Look) -> int:
+        """Return a checksum of the length and of three rows, by which ranks tell whether they have the same dataset."""
+
+        def of(dataset: Any, read: Callable[[int], object]) -> int:
+            rows = [plain_row(read(at)) for at in (0, size // 2, size - 1)] if (size := len(dataset)) else []
+            return crc32(ascii((size, rows)).encode())
+
+        if whole_row(self.given, 0):
+            return of(self.given, partial(whole_row, self.given))
+        with suppress(Unchecked):
+            if not (look.obstacle or look.outline.stream) and look.outline.length:
+                return self.ahead(lambda loading: of(loading.dataset, loading.row))
+        return 0
 
     def renumbered(self, rows: list[int]) -> list[int]:
         """From the loader's numbers to the user's."""

@@ -1,11 +1,14 @@
 """Scanning one split, and putting its hits into words."""
 
+from functools import partial
+
 from hf_sentinel.checking.observation import Observation
 from hf_sentinel.checking.tally import Totals
 from hf_sentinel.checking.wording import Wording, inspected
 from hf_sentinel.preflighting.plan import ScanPlan
 from hf_sentinel.preflighting.reviews import counting_for
 from hf_sentinel.preflighting.scanning.scanner import Scanner
+from hf_sentinel.ranks import Ranks
 from hf_sentinel.rules import row_rule_named
 from hf_sentinel.rules.setup_rule import Setup
 
@@ -13,7 +16,7 @@ from hf_sentinel.rules.setup_rule import Setup
 def scan_split(plan: ScanPlan, name: str, deadline: float) -> Totals:
     if not plan.roles(name):
         return Totals()
-    return Scanner(
+    scanner = Scanner(
         name=name,
         split=plan.splits[name],
         roles=plan.roles(name),
@@ -22,7 +25,11 @@ def scan_split(plan: ScanPlan, name: str, deadline: float) -> Totals:
         describer=plan.guard.describer,
         training=name == "train",
         deadline=deadline,
-    ).run(plan.ranks, plan.options.may_fork)
+    )
+    run, ranks, feed = partial(scanner.run, may_fork=plan.options.may_fork), plan.ranks, plan.feeds.get(name)
+    if feed and ranks.share[1] > 1 and len(set(ranks.each(partial(feed.checksum, plan.looks[name])))) > 1:
+        return ranks.first(lambda: run(Ranks()).describe())  # Shares of different datasets would not add up to one.
+    return run(ranks)
 
 
 def observations_of(plan: ScanPlan, name: str, totals: Totals, deadline: float) -> list[Observation]:

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import random
 from pathlib import Path
 from unittest import mock
 
@@ -86,6 +87,20 @@ def test_a_run_scans_each_row_once_and_finds_what_one_process_does(tmp_path, mad
     assert [found for found, _ in outcomes] == [alone] * RANKS
     assert_scanned_once(outcomes[0][1][0])
     assert not outcomes[1][1] and not outcomes[2][1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("made_by_code", [True, False])
+def test_ranks_that_have_shuffled_differently_get_the_findings_of_the_first(tmp_path, made_by_code):
+    def findings(folder, **arguments):
+        rows = with_bad_id(tiny.causal_rows(ROWS), 3, 20, 41, 95)
+        random.Random(os.environ.get("RANK", "0")).shuffle(rows)
+        rows = torch.utils.data.Subset(rows, range(ROWS)) if made_by_code else rows
+        return with_shares(lambda: findings_of_a_run(folder, rows, **arguments))[0]
+
+    alone = findings(tmp_path / "alone")
+    assert [one["rule"] for one in alone["findings"]] == ["token-out-of-vocab"]
+    assert on_each_rank(tmp_path, lambda: findings(tmp_path / "out", **DDP)) == [alone] * RANKS
 
 
 @pytest.mark.slow
