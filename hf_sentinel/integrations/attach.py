@@ -12,6 +12,7 @@ from hf_sentinel import api, settings
 from hf_sentinel.integrations import rehearsing
 from hf_sentinel.integrations.callback import Sentinel, sentinel_of
 from hf_sentinel.messages import log, one_line
+from hf_sentinel.patches import Patches
 from hf_sentinel.ranks import Ranks
 from hf_sentinel.recording.folder import NAME, RunFolder
 from hf_sentinel.rehearsal.run import end_process
@@ -144,7 +145,9 @@ def _resume(job: Job, trainer: Trainer, train: steering.Train, resume: Resume) -
     log.info("resuming from %s", resume.checkpoint)
     trainer.add_callback(start := steering.OnBegin(check))
     try:
-        return train(resume.checkpoint)
+        with Patches() as patches:
+            steering.keep_to_max_steps(trainer, patches)
+            return train(resume.checkpoint)
     except Exception as error:
         if not start.begun and not isinstance(error, SentinelError):
             log.error("the resume failed", exc_info=error)

@@ -72,10 +72,11 @@ class Peers:
         speaker = next((record for record in in_turn if record.exit), None)
         if speaker and not (self._concluded() or self._is_own(speaker)):
             self._wait(self._concluded, _LONGEST_VERDICT)
+        host = self._concluded()
         try:
-            yield self._concluded()
+            yield host
         finally:
-            self._note(lambda record: replace(record.exit or formats.Exit(), concluded=True))
+            self._note(lambda record: replace(record.exit or formats.Exit(), concluded=not host))
 
     def _concluded(self) -> str | None:
         return next((record.meta.host for record in self._records if record.exit and record.exit.concluded), None)

@@ -112,6 +112,18 @@ def do_without_a_gpu(args: TrainingArguments) -> None:
         args.use_cpu, args.fp16, args.tf32, args.deepspeed = True, False, None, None
 
 
+def keep_to_max_steps(trainer: Trainer, patches: Patches) -> None:
+    """Give no batch to a run that is resumed at its last step. Trainer looks at `max_steps` only after a step."""
+
+    def fetch(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if not 0 < trainer.state.max_steps <= trainer.state.global_step:
+            return original(*args, **kwargs)
+        trainer.control.should_training_stop = True
+        return [], None
+
+    patches.around(trainer, "get_batch_samples", fetch)
+
+
 class OnBegin(TrainerCallback):
     """Tells `listener` how many steps are already done when training begins."""
 

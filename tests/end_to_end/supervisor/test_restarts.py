@@ -1,5 +1,6 @@
 """A restart goes on from the job's checkpoints, or stops. It never writes over them."""
 
+import hashlib
 import json
 import os
 import sys
@@ -149,6 +150,19 @@ def test_a_script_that_skips_its_finished_stage_resumes_the_right_one(supervise)
         trainer().train()
 
     assert supervise(script) == (True, [1, 2, 1, 2, 3, 4, 5, 5, 6, 7])
+
+
+@pytest.mark.parametrize("saves", ["steps", "epoch"])
+def test_a_stage_that_has_finished_in_mid_epoch_takes_no_further_step(supervise, tmp_path, saves):
+    def script():
+        (first := trainer(Witness(None), folder="first", max_steps=3, save_strategy=saves)).train()
+        with open("weights", "a") as file:
+            print(hashlib.sha256(tiny.outcome(first)[0]).hexdigest(), file=file)
+        trainer().train()
+
+    assert supervise(script) == (True, [1, 2, 3, 1, 2, 3, 4, 5, 5, 6, 7])
+    before, after = (tmp_path / "weights").read_text().split()
+    assert before == after
 
 
 def test_a_save_that_was_cut_short_is_moved_and_the_one_before_is_used(supervise, tmp_path):

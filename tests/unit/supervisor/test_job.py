@@ -17,7 +17,7 @@ from hf_sentinel.supervisor.output import Clues
 from hf_sentinel.supervisor.peers import Peers
 from hf_sentinel.supervisor.resuming import CannotResume, after_a_requeue
 from hf_sentinel.supervisor.shield import ownership
-from tests.support.jobs import ATTEMPT, FINISHED, NO_TRACE, write_job, write_rank
+from tests.support.jobs import ATTEMPT, FINISHED, NO_TRACE, SEGFAULT, SIGTERM, write_job, write_rank
 from tests.support.processes import run
 
 
@@ -122,3 +122,16 @@ def test_a_job_that_was_cancelled_is_not_submitted_again(monkeypatch, state, sta
     command, shown = ["sh", "-c", "echo 'srun: job 7 queued and waiting for resources' >&2; exit 1"], []
     assert not restarts.supervise(command, restarts=1, hang_timeout=None, show=shown.append)
     assert len(shown) == starts
+
+
+def test_every_supervisor_is_sent_to_the_host_that_has_the_report(tmp_path):
+    hosts = ["alpha", "bravo", "charlie"]
+    for rank, host in enumerate(hosts):
+        meta = formats.Meta(format=formats.FORMAT, rank=rank, ranks=3, pid=1, host=host, started=0, supervisor=host)
+        ending = SEGFAULT if host == "charlie" else SIGTERM
+        attempt = write_rank(tmp_path, rank, hosts, ending | {formats.META: meta, formats.EXIT: Exit()}).parent
+    told = []
+    for host in ("charlie", "alpha", "bravo"):
+        with Peers(host, attempt).turn() as concluded_on:
+            told.append(concluded_on)
+    assert told == [None, "charlie", "charlie"]
