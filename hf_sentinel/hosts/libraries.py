@@ -10,8 +10,8 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-_NEVER_THE_USERS = {"torch", "transformers", "datasets", "accelerate", "peft", "trl"}
-"""These count as libraries even if they are imported from a checkout."""
+_NEVER_THE_USERS = {"torch", "transformers", "datasets", "accelerate", "peft", "trl", "_remote_module_non_scriptable"}
+"""These count as libraries wherever they are. Torch 2.6 writes the last to a temporary folder as it is imported."""
 _OURS = ("hf_sentinel", "_sentinel_", "sitecustomize")
 _STANDARD = sys.stdlib_module_names - {"unittest"}
 _PLAIN = {bool, int, float, str, type(None)}
