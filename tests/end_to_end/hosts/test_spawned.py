@@ -262,6 +262,14 @@ def test_a_file_of_the_users_is_never_imported(tmp_path, monkeypatch):
         throwaway.once(lambda: __import__("unguarded"), 30)
 
 
+@slow
+def test_a_module_that_torch_writes_as_it_is_imported_is_not_the_users():
+    script = "from hf_sentinel.hosts import spawned\n"
+    script += "print(*spawned.results_of([lambda: [__import__('torch.distributed.nn').__name__]], 30, False))"
+    result = run(sys.executable, "-c", script)
+    assert result.stdout.strip() == "torch", result.stderr
+
+
 TRAINS_WHEN_IMPORTED = """
 import pathlib, transformers
 from hf_sentinel import Sentinel
