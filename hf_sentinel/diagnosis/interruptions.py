@@ -127,7 +127,7 @@ def _unknown_sender(told: Record, ranks_are_absent: bool) -> _Sender:
         return _Sender("terminated", f"SIGTERM came from outside, and Slurm gives no reason; try `sacct -j {run.job}`")
     if told.ending and told.ending.saved_when_told:
         return _Sender("preempted", "SIGTERM came from outside, and the script took it for pre-emption and saved")
-    return _Sender("terminated", "SIGTERM came, as from `kill` or on pre-emption; the record does not say who sent it")
+    return _Sender("terminated", "SIGTERM came from outside, as on pre-emption; the record does not say who sent it")
 
 
 def _last_whole_checkpoint(records: list[Record]) -> tuple[int, str | None, list[str]]:

@@ -227,6 +227,8 @@ def _as_it_is(obj: Any) -> Any:
 def _hollow_module(home: str, names: list[str], dunders: dict[str, object]) -> types.ModuleType:
     module = types.ModuleType(home)
     reason = "its code looks up {}.{} by name, which another process lacks"
+    unlike = "its code calls {}(), which gives other numbers in another process"
+    vars(module).update({name: Missing(unlike.format(name)) for name in ("hash", "id")})
     vars(module).update({name: Missing(reason.format(home, name)) for name in names} | dunders)
     return module
 

@@ -196,6 +196,13 @@ def test_what_only_the_run_has_is_never_blamed_on_a_row(monkeypatch, way):
         throwaway.once(work, 30)
 
 
+@slow
+def test_code_that_depends_on_the_hashes_of_this_process_is_left_unchecked():
+    classes = {hash("good"): 0}
+    with pytest.raises(Unchecked, match="other numbers in another process"):
+        throwaway.once(lambda: classes[hash("good")], 30)
+
+
 class Tagger(hf.BertForTokenClassification):
     def forward(self, input_ids, attention_mask, labels):
         logits = super().forward(input_ids, attention_mask).logits
