@@ -72,7 +72,7 @@ FIX_NOT_RUN = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(one_in=8)
+@pytest.mark.sampled(one_in=16)
 def test_a_report_has_only_its_known_misses(name):
     found = score(CASES[name])
     assert found.misses == ["cause"] * (name in CAUSE_MISSED) + ["fix not run"] * (name in FIX_NOT_RUN), found

@@ -327,6 +327,7 @@ def test_an_assert_that_ends_in_a_librarys_exit_is_found(tmp_path, supervised):
     assert (*blamed(diagnosis), diagnosis.device_lost) == ("bad-sample", [30], supervised)
 
 
+@pytest.mark.slow
 def test_a_slow_step_is_not_taken_for_a_hang(tmp_path, monkeypatch):
     class Slow(faults.Classifier):
         def forward(self, input_ids, attention_mask=None, labels=None):

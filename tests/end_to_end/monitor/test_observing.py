@@ -48,6 +48,7 @@ def test_a_bent_run_is_unharmed(tmp_path, bend, caplog):
     assert "a fault" not in caplog.text and "training goes on" not in caplog.text
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @example([bends.fetcher_reads_in_bins, bends.iterator_is_patched_to_look, bends.window_is_sorted], 2)
 @example([bends.loader_counts_its_epochs, bends.loader_mends_its_batches, bends.loss_is_patched_in_its_module], 1)

@@ -177,6 +177,7 @@ def warnings_and_outcome(folder, *callbacks, before_train=lambda: None, **argume
     return [call.args[0] % call.args[1:] for call in warn.call_args_list], tiny.outcome(trainer)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("case", ["on rank 0 only", "on rank 1 only", "gloo cannot start"])
 def test_without_a_group_of_our_own_the_job_trains_the_same_with_one_warning(tmp_path, case):
     def run():

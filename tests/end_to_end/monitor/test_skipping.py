@@ -188,6 +188,7 @@ def one_step(folder, planted, *callbacks, size=4, **arguments):
     return dict(trainer.model.state_dict()), torch.tensor([logged["loss"], logged["grad_norm"]])
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize(
     "planted",

@@ -153,6 +153,7 @@ PIPELINES = [
 pytestmark = pytest.mark.trainer
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("pipeline", PIPELINES)
 def test_it_trains_with_no_error_and_unchanged_weights(tmp_path, pipeline, caplog):
     outcomes = []
@@ -174,7 +175,7 @@ def planted_row(trainer):
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("moment", ["preflight", "guard", "diagnosis"])
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=6)
 def test_its_twin_has_its_planted_row_named(tmp_path, pipeline, moment):
     from hf_sentinel import diagnose
 

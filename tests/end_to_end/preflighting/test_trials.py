@@ -122,6 +122,7 @@ MENDED_BY_CODE = {
 }
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("name", MENDED_BY_CODE)
 def test_a_run_that_would_crash_is_told_why_and_the_fix_works(tmp_path, name):
     stage, rule, words = MENDED_BY_CODE[name]

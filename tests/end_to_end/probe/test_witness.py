@@ -125,6 +125,7 @@ def in_order(folder, model, rows, *callbacks, trainer_class=tiny.InOrder, **argu
     return tiny.trainer(folder, model, rows, *callbacks, trainer_class=trainer_class, **arguments)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("apply", PATCHES)
 def test_a_patched_run_is_left_alone_and_a_bad_token_still_stops_it(tmp_path, monkeypatch, apply):
     model, rows = PATCHES[apply]

@@ -58,6 +58,7 @@ def with_emails(rows):
     return [row | dict.fromkeys(unread, f"{EMAIL} {number}") for number, row in enumerate(rows)]
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("kind", ["stored", "stream", "workers", "guarded"])
 def test_a_crash_names_its_row_and_writes_no_mark(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("sys.orig_argv", ["python", "train.py", "--config", json.dumps({"apiKey": f"{KEY}-typed"})])

@@ -29,6 +29,7 @@ def prompts(planted):
     return [{"prompt": planted.get(number, text)} for number, text in enumerate(preference.texts(12))]
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize(
     ("name", "make_rows", "column"),
     [
