@@ -10,7 +10,7 @@ _SAME = (
     "learning_rate", "max_grad_norm", "max_steps", "seed", "bf16", "fp16", "gradient_checkpointing",
     "gradient_checkpointing_kwargs", "resume_from_checkpoint", "save_only_model", "save_total_limit",
     "dataloader_drop_last", "dataloader_num_workers", "remove_unused_columns", "ddp_find_unused_parameters",
-    "metric_for_best_model", "greater_is_better", "accelerator_config", "torch_compile",
+    "metric_for_best_model", "greater_is_better", "accelerator_config", "torch_compile", "save_strategy",
 )  # fmt: skip
 
 

@@ -207,7 +207,7 @@ def test_a_restart_resumes_without_the_row_and_the_printed_fix_mends_it(project)
 def test_a_rehearsal_skips_the_row_and_leaves_nothing(project):
     command = project.launcher.command.removesuffix(" --launcher python")
     screen = project.shell(
-        f"HF_SENTINEL_ON_BAD_ROW=skip hf-sentinel run --rehearse -- {command}", 1, shown_for="axolotl"
+        f"HF_SENTINEL_ON_BAD_ROW=skip hf-sentinel run --rehearse -- {command}", 0, shown_for="axolotl"
     )
     assert all(f"\nok[{stage}]" in screen for stage in ("costliest-batch", "save", "load")), screen[-8000:]
     assert re.search(rf"--> .*chat-train.jsonl:{LINE}\b", screen) and "verdict[" not in screen, screen[-8000:]
