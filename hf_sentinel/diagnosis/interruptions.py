@@ -33,7 +33,7 @@ def report_on_interruption(records: list[Record], stored: Report | None = None) 
 
     `stored` is the attempt's earlier report. Slurm may since have forgotten what it said then.
     """
-    told = [record for record in records if record.told_to_end and _was_cut_short(record)]
+    told = [record for record in records if record.told_to_end and not record.has_finished]
     if not told or not all(map(_only_obeyed, records)):
         return None
     first = min(told, key=lambda record: record.told_to_end or 0)
@@ -72,10 +72,6 @@ def report_on_interruption(records: list[Record], stored: Report | None = None) 
     )
     warnings = [finding for finding in stored.findings if finding.severity == "warning"] if stored else []
     return Report(diagnosis=diagnosis, status="interrupted", dataset=first.meta.dataset, findings=warnings)
-
-
-def _was_cut_short(record: Record) -> bool:
-    return not (record.ending and record.ending.state == "finished")
 
 
 def _only_obeyed(record: Record) -> bool:

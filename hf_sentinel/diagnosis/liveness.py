@@ -11,7 +11,7 @@ _PATIENCE, _LONG_DEAD = 4 * pulse.SECONDS, 2 * 24 * 3600
 
 def still_running(records: list[Record]) -> list[Record]:
     """Return the ranks that are at work. There are none once a rank has failed, since the rest cannot go on."""
-    unfinished = [record for record in records if not (record.ending and record.ending.state == "finished")]
+    unfinished = [record for record in records if not record.has_finished]
     if any(not record.alive for record in unfinished if record.is_local or record.left_a_trace):
         return []
     if any(record.is_local or not record.pulse for record in unfinished):

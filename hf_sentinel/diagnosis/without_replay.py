@@ -107,8 +107,7 @@ def another_attempt_passed(crash: Crash) -> str | None:
         with suppress(InputError):
             other = Record(attempt / record.path.name)
             same = attempt != record.path.parent and other.meta.identity == record.meta.identity
-            finished = other.ending is not None and other.ending.state == "finished"
             # Two steps further, since an assert surfaces late.
-            if same and other.steps.get(step) == record.steps[step] and (finished or step + 2 in other.steps):
+            if same and other.steps.get(step) == record.steps[step] and (other.has_finished or step + 2 in other.steps):
                 return attempt.name
     return None

@@ -170,6 +170,10 @@ class Record:
         return moment if moment and self.last_sign_of_life - moment < _LONGEST_GRACE else None
 
     @property
+    def has_finished(self) -> bool:
+        return bool(self.ending and self.ending.state == "finished")
+
+    @property
     def is_local(self) -> bool:
         return self.meta.host == socket.gethostname()
 

@@ -55,7 +55,7 @@ class Peers:
 
     def _note(self, exit_of: Callable[[Record], formats.Exit]) -> None:
         for record in filter(self._is_own, self._records):
-            if not has_finished(record):
+            if not record.has_finished:
                 with suppress(OSError):
                     note = record.file(formats.META).with_name(formats.EXIT)
                     write_atomically(note, msgspec.json.encode(exit_of(record)))
@@ -63,10 +63,10 @@ class Peers:
     @contextmanager
     def turn(self) -> Iterator[str | None]:
         """Yield the host of the supervisor that has concluded on the attempt, or None if that falls to this one."""
-        if all(map(self._is_own, self._records)) or all(map(has_finished, filter(self._is_own, self._records))):
+        if all(map(self._is_own, self._records)) or all(one.has_finished for one in self._records if self._is_own(one)):
             yield None
             return
-        self._wait(lambda: all(record.exit or has_finished(record) for record in self._records), _LONGEST_ENDING)
+        self._wait(lambda: all(record.exit or record.has_finished for record in self._records), _LONGEST_ENDING)
         # The machine that failed first has the key to its record. A machine that is gone has left no note.
         in_turn = [*(crash.record for crash in first_crashes(self._records)), *self._records]
         speaker = next((record for record in in_turn if record.exit), None)
@@ -86,7 +86,3 @@ class Peers:
         while not is_done() and time.monotonic() < deadline:
             time.sleep(0.5)
             self._read()
-
-
-def has_finished(record: Record) -> bool:
-    return bool(record.ending and record.ending.state == "finished")

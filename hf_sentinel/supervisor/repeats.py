@@ -10,7 +10,6 @@ from hf_sentinel.messages import InputError, listed, log
 from hf_sentinel.recording.folder import records_of
 from hf_sentinel.supervisor.child import Termination, end_what_was_left, run_once
 from hf_sentinel.supervisor.job import Job, Plan
-from hf_sentinel.supervisor.peers import has_finished
 
 
 @dataclass
@@ -59,7 +58,7 @@ def repeat(command: list[str], times: int, hang_timeout: float | None) -> Failur
 def _signature(outcome: Termination) -> tuple[str, int | None] | None:
     with suppress(InputError, IndexError):
         crash = first_crashes(records := records_of(outcome.attempts[-1].attempt))[0]
-        if outcome.failed or not (crash.raised or any(map(has_finished, records))):
+        if outcome.failed or not (crash.raised or any(one.has_finished for one in records)):
             where = f" at {crash.failure.site}" if crash.failure.site else ""
             return f"{crash.failure.type} in the {crash.record.status.phase} phase{where}", crash.record.status.step
     clue = next(iter(outcome.exit.asserts), outcome.last_error)

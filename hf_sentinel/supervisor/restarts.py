@@ -13,7 +13,7 @@ from hf_sentinel.report import Diagnosis, Report
 from hf_sentinel.report.data import INTERRUPTIONS
 from hf_sentinel.supervisor.child import Termination, end_what_was_left, run_once
 from hf_sentinel.supervisor.job import Job, Plan
-from hf_sentinel.supervisor.peers import Peers, has_finished
+from hf_sentinel.supervisor.peers import Peers
 from hf_sentinel.supervisor.resuming import CannotResume, JobCheckpoints, output_folders
 
 _REPLAY_SECONDS = 300
@@ -30,7 +30,9 @@ def report_on(outcome: Termination) -> Report | None:
     with suppress(InputError, IndexError):
         records = records_of(attempt := outcome.attempts[-1].attempt)
         # Once a rank has finished, the others may be at their last callbacks, or a network disk may show them late.
-        is_cut_short = outcome.failed or not (all(one.ending for one in records) or any(map(has_finished, records)))
+        is_cut_short = outcome.failed or not (
+            all(one.ending for one in records) or any(one.has_finished for one in records)
+        )
         if report_on_interruption(records) or (is_cut_short and not outcome.interrupted):
             report = (outcome.concluded_on and stored_report(attempt)) or examine(attempt, seconds=_REPLAY_SECONDS)
             if not report.ok and report.status != "finished":

@@ -16,7 +16,6 @@ from hf_sentinel.recording.folder import RunFolder, records_of
 from hf_sentinel.recording.formats import SlurmRun
 from hf_sentinel.recording.record import Record
 from hf_sentinel.supervisor.job import Job, Registered, Resume
-from hf_sentinel.supervisor.peers import has_finished
 
 _SEARCH_DEPTH, _SEARCH_SECONDS = 4, 5
 
@@ -72,7 +71,7 @@ class JobCheckpoints:
                 # A checkpoint is whole only once every rank has finished its part.
                 steps = set.intersection(*(set(record.checkpoints) for record in records))
                 self._finished[output] |= {step: first.checkpoints[step] for step in steps}
-                self._failed = None if first.ending and first.ending.state == "finished" else registered
+                self._failed = None if first.has_finished else registered
         for output, sharing in runs.items():
             if len(sharing) > 1 and (self._finished[output] or self._written(output)):
                 raise CannotResume(f"{len(sharing)} training runs share {output}, so one would write over another's")
@@ -113,7 +112,7 @@ def after_a_requeue(now: SlurmRun, folder: RunFolder, output: str) -> Resume | N
     if not earlier:
         return None
     for (_, before), (_, after) in pairwise(earlier):
-        if has_finished(before) and after.written_checkpoints and not after.meta.resumed_from:
+        if before.has_finished and after.written_checkpoints and not after.meta.resumed_from:
             raise CannotResume(f"several training runs share {output}, so one would write over another's")
     checkpoints = JobCheckpoints(earlier[0][1].meta.started)
     for attempt, _ in earlier:
