@@ -1,8 +1,7 @@
 """Cutting a row to the length limit takes away some or all of its last answer.
 
-An answer without its end teaches the model not to stop. A row whose answer is wholly lost teaches nothing, and TRL
-drops it silently where only answers count toward the loss. The limit is `--max-length`, or else the model's own.
-Under LLaMA-Factory, ms-swift and Axolotl the labels are judged: the last one is at their limit, and is no end token.
+An answer without its end teaches the model not to stop. A row that loses its whole answer teaches nothing, and TRL may
+silently drop it.
 
 Fix: raise `max_length` in the trainer's config, or drop the rows.
 """
@@ -17,6 +16,8 @@ _UNENDED = "unended"
 
 
 class AnswerTruncated(EndingRule):
+    """Where a framework has tokenized the rows, a cut answer has its last label at the limit, and no end token."""
+
     needs_turns = False
     explained_by = ("identical-pair",)
 

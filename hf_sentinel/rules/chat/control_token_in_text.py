@@ -1,7 +1,7 @@
 """A token that begins or ends turns, such as `<|im_end|>`, is typed inside a turn's text.
 
-The tokenizer takes it for the real token, so the model learns to stop in mid-answer, or to speak for the user. The text
-was usually put through a template once already. The marks of reasoning and of tool calls are not reported.
+The model learns to stop in mid-answer, or to speak for the user. Usually the text has already been through a chat
+template.
 
 Fix: remove the token from the text, or drop the rows.
 """
@@ -11,6 +11,8 @@ from hf_sentinel.rules.kit import Advice, Contract, KeepRows, Seen, quoted
 
 
 class ControlTokenInText(ChatRule):
+    """The tokenizer takes the typed token for the real one. The marks of reasoning and of tool calls do not count."""
+
     def fault(self, column: str, chat: Chat, encoder: ChatEncoder, contract: Contract) -> ChatFault | None:
         for turn in chat.turns[column]:
             if found := encoder.template.control_tokens.search(turn.text):

@@ -1,8 +1,7 @@
 """A turn's content is null, missing or empty.
 
-A template raises on a null, or writes nothing or the word `None` in its place, so that is an error. An empty question
-or answer is a warning. A tool call, reasoning or an image needs no text, and a system turn or a tool's result may be
-empty.
+A null is an error, because the chat template raises on it, or writes nothing or the word `None` in its place. An empty
+question or answer is a warning.
 
 Fix: fill in the content, or drop the rows.
 """
@@ -14,6 +13,8 @@ _OPTIONAL = ("system", "developer", "tool")
 
 
 class EmptyTurn(ChatRule):
+    """A tool call, reasoning or an image needs no text, and a system turn or a tool's result may be empty."""
+
     severity = "error"
     needs_turns = False
 

@@ -1,8 +1,8 @@
 """The chosen and the rejected side of a preference pair are the same, or become the same when cut.
 
-The pair's gradient is zero, and its loss stays at ln 2 however long it is trained.
+The pair's gradient is zero, so it teaches nothing.
 
-Fix: drop equal pairs. For those that differ only beyond the limit, raise `max_length` in the trainer's config.
+Fix: drop equal pairs. If they differ only beyond the length limit, raise `max_length`.
 """
 
 from hf_sentinel.rules.chat import Chat, ChatEncoder, ChatFault, ChatRule, length_limit

@@ -1,4 +1,4 @@
-"""A conversation, a completion or a side of a pair has no turn of the assistant.
+"""A conversation has no turn of the assistant.
 
 The row teaches no answer. Under `assistant_only_loss`, SFTTrainer raises on it.
 

@@ -1,9 +1,8 @@
-"""The chat template raises on a conversation, so the trainer's constructor does too.
+"""The chat template raises on a conversation, so the trainer cannot be built.
 
-Many templates want user and assistant to take turns, refuse a system turn, or cannot take content given as parts or a
-tool call without content. The turn that is named is the first at which the conversation fails in this way.
+Many templates require user and assistant to take turns, or refuse a system turn.
 
-Fix: mend or drop the rows. If most rows fail, choose a template that takes them.
+Fix: mend or drop the rows. If most rows fail, choose another template.
 """
 
 from hf_sentinel.rules.chat import Chat, ChatEncoder, ChatFault, ChatRule
@@ -11,6 +10,8 @@ from hf_sentinel.rules.kit import MEND_OR_DROP, Advice, Contract, DatasetEdit, S
 
 
 class TemplateFails(ChatRule):
+    """The turn that is named is the first at which the conversation fails in this way."""
+
     severity = "error"
     explains_all = True
     explained_by = ("empty-turn", "unknown-role")

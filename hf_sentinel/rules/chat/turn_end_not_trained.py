@@ -1,11 +1,9 @@
-"""No token that ends the assistant's turn is a target, so the model never learns to stop.
+"""The token that ends the assistant's turn is not trained on, so the model never learns to stop.
 
-Either the template writes no end token after the last answer, or its `{% generation %}` block closes before that token,
-which `assistant_only_loss` then masks. A template such as GLM's, whose answers end at the token that opens the
-user's turn, needs no end token. Under LLaMA-Factory, ms-swift and Axolotl the labels are judged: a special token
-follows the last answer, and is masked.
+Either the chat template writes no end token after the answer, or that token is masked in the labels.
 
-Fix: in the template, write the end token after each answer, inside the `{% generation %}` block.
+Fix: in the template, write the end token after each answer, inside the `{% generation %}` block. Under a framework, set
+it as the end token in the config, and train on it.
 """
 
 from collections.abc import Iterable
@@ -17,6 +15,11 @@ _DETAILS = {"unended": "no end token follows it", "end masked": "its end token i
 
 
 class TurnEndNotTrained(EndingRule):
+    """A template such as GLM's needs no end token, since its answers end at the token that opens the user's turn.
+
+    Where a framework has tokenized the rows, the fault is a special token that follows the last answer and is masked.
+    """
+
     def fault(self, column: str, chat: Chat, encoder: ChatEncoder, contract: Contract) -> ChatFault | None:
         for side in chat.sides if encoder.format.answers else ():
             for turn, fate in list(zip(side.turns, side.fates))[side.prompt_turns :]:

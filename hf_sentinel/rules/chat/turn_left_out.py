@@ -1,8 +1,7 @@
-"""The chat template leaves a turn or a tool call out without a word, or prints its parts as a Python list.
+"""The chat template silently leaves out a turn or a tool call, or prints its content as a Python list.
 
-Templates skip the roles and the kinds of content that they were not written for: a later system turn, a tool's result,
-content given as parts or as a number. Training runs, on a conversation with a hole in it. Reasoning that a template
-strips from earlier answers is not reported.
+Templates skip what they were not written for, such as a tool's result, so the model trains on an incomplete
+conversation.
 
 Fix: choose a template that renders these turns, or store them in a form that this one takes.
 """
@@ -12,6 +11,8 @@ from hf_sentinel.rules.kit import Advice, Contract, Fix, KeepRows, MapColumn, Re
 
 
 class TurnLeftOut(ChatRule):
+    """Reasoning that a template strips from earlier answers is not reported."""
+
     explained_by = ("unknown-role", "empty-turn")
 
     def fault(self, column: str, chat: Chat, encoder: ChatEncoder, contract: Contract) -> ChatFault | None:

@@ -1,9 +1,8 @@
-"""A turn has a role that the chat template does not know, or one in the wrong case.
+"""A turn has a role that the chat template does not know, such as ShareGPT's `human` or `gpt`.
 
-A template drops such a turn, or prints the role as it stands, and the model learns a header that inference never uses.
-`human` and `gpt`, left over from ShareGPT, are the usual ones.
+The template drops the turn, or writes a header that inference never uses.
 
-Fix: rename the roles to `system`, `user`, `assistant` and `tool`.
+Fix: rename the roles to `system`, `user`, `assistant` and `tool`, in lower case.
 """
 
 import json

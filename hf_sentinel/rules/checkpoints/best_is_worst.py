@@ -1,7 +1,7 @@
 """`greater_is_better` has the wrong direction for `metric_for_best_model`.
 
-Trainer takes any metric whose name does not end in "loss" to be better when it is greater, an error rate too. It then
-keeps, and loads at the end, the worst checkpoint, which is usually the first. Only well-known names are judged.
+Unless a metric's name ends in "loss", Trainer assumes that greater is better. With an error rate, it then keeps the
+worst checkpoint as the best.
 
 Fix: set `greater_is_better`.
 """
@@ -14,7 +14,10 @@ _INVERSES = {"neg", "negative", "minus", "inv", "inverse"}
 
 
 class BestIsWorst(Rule):
-    """Names the finding that `monitor.outcome.saving` makes before step 1."""
+    """Names the finding that `monitor.outcome.saving` makes before step 1.
+
+    Only metrics with well-known names are judged.
+    """
 
     def advise(self, metric: str, greater_is_better: bool) -> Advice | None:
         words = metric.lower().replace("/", "_").split("_")

@@ -1,10 +1,9 @@
-"""The checkpoint to resume from is not whole.
+"""The checkpoint to resume from has missing or half-written files.
 
-A save that was cut short leaves files missing or half written, and Trainer still picks that checkpoint as the last.
-It is an error if Trainer cannot load it. It is a warning if only the optimizer's state, the schedule or the random
-state is missing, as under `save_only_model`, since Trainer then begins them anew and says nothing.
+It is an error if Trainer cannot load it. It is a warning if only the optimizer, the schedule or the random state is
+missing, as under `save_only_model`. Trainer then silently starts those afresh.
 
-Fix: resume from the last whole checkpoint, which the finding names.
+Fix: resume from the last whole checkpoint.
 """
 
 from pathlib import Path
@@ -13,7 +12,10 @@ from hf_sentinel.rules.kit import Advice, Rule, Words, resume_from
 
 
 class CheckpointIncomplete(Rule):
-    """Names the finding that `monitor.outcome.resuming` makes before Trainer loads a checkpoint."""
+    """Names the finding that `monitor.outcome.resuming` makes before Trainer loads a checkpoint.
+
+    A save that was cut short leaves such a checkpoint, and Trainer still picks it as the last.
+    """
 
     severity = "error"
 

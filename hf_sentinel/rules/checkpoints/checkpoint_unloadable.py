@@ -1,9 +1,8 @@
-"""A checkpoint can be saved, but Trainer cannot resume from it.
+"""A rehearsal saved a checkpoint, and Trainer could not resume from it.
 
-The run will finish if nothing interrupts it. A rehearsal finds this by loading the checkpoint that it has saved.
+The run will finish only if nothing interrupts it.
 
-Fix: mend what the error names, such as an object in the optimizer's or the scheduler's state that `torch.load`
-refuses.
+Fix: mend what the error names, such as an object in the optimizer's state that `torch.load` refuses.
 """
 
 from hf_sentinel.rules.kit import Rule, Words

@@ -1,8 +1,6 @@
-"""A layer that the base checkpoint lacks is frozen, feeds the loss, and is not saved with the adapter.
+"""A newly initialised layer, usually a pooler, is frozen and is not saved with the adapter.
 
-The adapter learns to work with that layer's random weights, and loading draws other ones. It is usually a pooler,
-when a classifier is built on a masked language model. A new layer that the loss does not use gets no warning, so this
-is said after the first batch, before any update.
+The adapter learns to work with that layer's random weights, and the loaded model gets different ones.
 
 Fix: name the layer in `modules_to_save`.
 """
@@ -13,7 +11,10 @@ from hf_sentinel.rules.kit import Advice, AlsoSave, Rule, listed, quoted
 
 
 class NewLayerNotSaved(Rule):
-    """Names the finding that `monitor.outcome.saving` makes in the first step."""
+    """Names the finding that `monitor.outcome.saving` makes in the first step.
+
+    A new layer that the loss does not use gets no warning, so this is said after the first batch, before any update.
+    """
 
     def advise(self, layers: Sequence[str]) -> Advice:
         subject = f"{listed(map(quoted, layers), 3)} {'is' if len(layers) == 1 else 'are'}"

@@ -1,11 +1,9 @@
 """The resumed run will repeat some rows and miss others.
 
-Trainer finds its place in the data from the number of steps alone. That is another place if the batch size, the
-accumulation, the number of devices or the dataset's length has changed. Within an epoch, another length or seed also
-shuffles the rows anew. A change that keeps the rows of each step gets no warning, and neither does
-`ignore_data_skip`.
+Trainer finds its place in the data by counting steps. That goes wrong if the number of rows in a step, the dataset's
+length or the seed has changed.
 
-Fix: keep batch size times accumulation times devices as it was, and resume on the unchanged dataset.
+Fix: keep the dataset, the seed, and the product of batch size, accumulation steps and devices as they were.
 """
 
 from collections.abc import Sequence
@@ -22,7 +20,10 @@ def same_dataset() -> Fix:
 
 
 class ResumeDataChanged(Rule):
-    """Names the finding that `monitor.outcome.resuming` makes as training begins."""
+    """Names the finding that `monitor.outcome.resuming` makes as training begins.
+
+    A change that keeps the rows of each step gets no warning, and neither does `ignore_data_skip`.
+    """
 
     def advise(self, name: str, changes: Sequence[str], epochs: tuple[float, float] | None, fix: Fix) -> Advice:
         """`epochs` holds where the checkpoint stopped and where the run goes on, if these differ."""

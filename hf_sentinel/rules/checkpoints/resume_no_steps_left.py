@@ -1,10 +1,8 @@
-"""The checkpoint to resume from is at or past the run's last step.
+"""The checkpoint to resume from is at or past the run's last step, so nothing will be trained.
 
-Trainer counts steps and epochs from the start of the first run, even on new data. It then reports a finished run that
-has trained nothing, or one step at most.
+Trainer counts steps and epochs from the start of the first run, even on new data.
 
-Fix: raise `num_train_epochs` or `max_steps`. For new data, load the checkpoint's weights as the model and do not
-resume.
+Fix: raise `num_train_epochs` or `max_steps`. For new data, load the checkpoint as the model and do not resume.
 """
 
 import math
@@ -13,7 +11,10 @@ from hf_sentinel.rules.kit import Advice, Rule, Setting
 
 
 class ResumeNoStepsLeft(Rule):
-    """Names the finding that `monitor.outcome.resuming` makes as training begins."""
+    """Names the finding that `monitor.outcome.resuming` makes as training begins.
+
+    Trainer reports such a run as finished, after one step at most.
+    """
 
     def advise(self, name: str, step: int, steps: int, epochs: float | None) -> Advice:
         """`epochs` is None if the run's length is given in steps."""

@@ -1,11 +1,9 @@
-"""The checkpoint replaces settings that the resumed run was given.
+"""A setting that you gave the resumed run has no effect, because the checkpoint replaces it.
 
-The learning rate, the weight decay and Adam's constants come back with the optimizer's state. How often to save,
-evaluate and log comes back with `trainer_state.json`, and before transformers 5 so does the batch size. A new value
-for any of them has no effect.
+A checkpoint restores the optimizer's settings, how often to save, evaluate and log, and before transformers 5 the batch
+size.
 
-Fix: for a new rate or batch size, load the checkpoint's weights as the model and do not resume. For a new interval,
-edit `trainer_state.json`.
+Fix: load the checkpoint as the model and do not resume. To change only an interval, edit its `trainer_state.json`.
 """
 
 from collections.abc import Mapping

@@ -1,8 +1,7 @@
-"""The run starts from step 0, although there is a checkpoint that it seems meant to go on from.
+"""The run starts from step 0, although it seems meant to resume from a checkpoint.
 
-Either `resume_from_checkpoint` is set in the arguments, which Trainer does not read, or the output folder holds an
-unfinished run with the same settings and as many rows, whose checkpoints this one will write over. Nothing is said if
-the earlier run finished, had other settings, or was ended by Ctrl-C or by Sentinel.
+Either `resume_from_checkpoint` is set in `TrainingArguments`, where Trainer does not read it, or the run will overwrite
+the checkpoints of an unfinished run with the same settings.
 
 Fix: pass the checkpoint to `train()`, or choose another `output_dir`.
 """
@@ -13,7 +12,10 @@ from hf_sentinel.rules.kit import Advice, Rule, resume_from
 
 
 class ResumeStartsOver(Rule):
-    """Names the finding that `monitor.outcome.resuming` makes as training begins."""
+    """Names the finding that `monitor.outcome.resuming` makes as training begins.
+
+    Nothing is said if the earlier run finished, had other settings or rows, or was ended by Ctrl-C or by Sentinel.
+    """
 
     def not_passed(self, checkpoint: Path, *, overwrites: bool) -> Advice:
         problem = "resume_from_checkpoint is set in the arguments but was not passed to train(), so the run starts "

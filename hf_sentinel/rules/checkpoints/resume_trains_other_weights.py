@@ -1,9 +1,8 @@
 """The resumed run trains other weights than its checkpoint did, so the stored optimizer cannot be loaded.
 
-Usually layers were frozen or unfrozen in between, or the adapter has other targets. The run is stopped before torch
-refuses the optimizer's state.
+Usually layers were frozen or unfrozen in between, or the adapter has other targets.
 
-Fix: train the same weights as before, or start a new run from the checkpoint's weights.
+Fix: train the same weights as before, or load the checkpoint as the model and do not resume.
 """
 
 from collections.abc import Sequence

@@ -1,10 +1,9 @@
 """Saving the model will fail.
 
-The trainer's own save is run before step 1, without weights, in a process that is thrown away. Usual causes are one
-tensor under two names, a generation config that contradicts itself, and a value in a config or a tokenizer that JSON
-cannot hold. It is an error if the run is certain to write a checkpoint.
+Usual causes are one tensor under two names, an invalid generation config, and a config value that JSON cannot hold. It
+is an error if the run is certain to write a checkpoint.
 
-Fix: the finding names the part that fails, and quotes its error.
+Fix: mend what the quoted error names.
 """
 
 from collections.abc import Sequence

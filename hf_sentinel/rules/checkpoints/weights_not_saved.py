@@ -1,13 +1,10 @@
-"""Weights that are trained will not be in the saved model, or not under a name that loads back.
+"""Trained weights will be missing from the saved model, or will not load back.
 
-An adapter is saved without layers that were unfrozen by hand, and without a batch norm's statistics or a base that was
-changed in memory. A second `get_peft_model`, or `torch.compile` by hand, gives the saved names a prefix that loading
-does not expect.
-`from_pretrained` does not rebuild a layer that was attached or replaced. These are found before the first update. The
-index of the first checkpoint is checked too, which finds one that is empty or partial under sharding or an own
-`save_model`.
+An adapter is saved without the layers that you unfroze by hand, and without any change to its base. A second
+`get_peft_model`, or your own call of `torch.compile`, changes the saved names. `from_pretrained` does not rebuild a
+layer that you attached or replaced. Under sharding or your own `save_model`, a checkpoint may be partial.
 
-Fix: the finding gives it for the cause.
+Fix: the finding names the cause and the change to make.
 """
 
 from collections.abc import Sequence
@@ -19,7 +16,10 @@ _NEEDS_ITS_OWN_CLASS = Words("build the layer in a subclass's __init__, or ask f
 
 
 class WeightsNotSaved(Rule):
-    """Names the findings that `monitor.outcome.saving` makes."""
+    """Names the findings that `monitor.outcome.saving` makes.
+
+    Most causes are found before the first update. The index of the first checkpoint is checked too.
+    """
 
     def left_out(self, names: Sequence[str], layers: Sequence[str]) -> Advice:
         """`layers` are those to save beside an adapter, and are empty if there is none."""

@@ -1,7 +1,7 @@
 """An answer span starts below 0, ends before it starts, or lies beyond the input.
 
-Nothing fails. A negative position trains as position 0, and one beyond the input is ignored. The positions are
-often character offsets, or were computed before truncation.
+Nothing fails, but the row teaches a wrong answer or none. Often the positions are character offsets, or were computed
+before truncation.
 
 Fix: convert to token positions after truncating, and use 0 for both when the answer is cut off.
 """
@@ -15,6 +15,8 @@ from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, KeepRows, RowRul
 
 
 class AnswerSpanInvalid(RowRule):
+    """In the loss a negative position trains as position 0, and one beyond the input is ignored."""
+
     def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
         return ["end_positions"] if chunk.has(*SPAN_COLUMNS, depth=0) and chunk.has("input_ids", depth=1) else []
 

@@ -1,10 +1,8 @@
-"""The end-of-sequence token is never a target, so the model never learns to stop.
+"""No row has the end-of-sequence token among its labels, so the model never learns to stop.
 
-Either no EOS was appended, or the pad token is the EOS token and the collator masks both. It is reported only
-when it holds for every row. Any token at which the model's `generation_config` stops will do. Blocks of one length that
-are cut from a corpus need no end, and neither do answers of a single token.
+Either none was appended, or it is also the pad token and the collator masks both.
 
-Fix: append the EOS token, and use a pad token of its own or a collator that keeps your labels.
+Fix: append the EOS token, and use a separate pad token or a collator that keeps your labels.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,6 +15,11 @@ _SHORTEST_BLOCK = 8
 
 
 class EosNeverTarget(RowRule):
+    """Any token at which the model's `generation_config` stops counts as an end token.
+
+    Blocks of one length that are cut from a corpus need no end, and neither do answers of a single token.
+    """
+
     explained_by = ("turn-end-not-trained",)
 
     def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:

@@ -1,12 +1,11 @@
-"""A label is not a class or token that the loss has.
+"""A label is not one of the model's classes or tokens, nor the value that the loss ignores.
 
-Only the ignore value is exempt: -100, or 255 for segmentation masks. On a GPU it reads `t >= 0 && t < n_classes`;
-a bad CTC target corrupts memory instead. Some stock losses hide the fault and train on a wrong class, so it is
-an error there too. Under your own loss it is an error only if that loss fails. A split whose labels are all -1
-is an unlabelled test set, and an error only where a Trainer computes a loss on it.
+On a GPU the crash reads `t >= 0 && t < n_classes`. Some losses silently train on a wrong class instead. The ignored
+value is -100, or 255 in segmentation masks. A test set whose labels are all -1 is harmless unless a loss is computed on
+it.
 
-Fix: count labels from 0, write -100 for "no label", or build the model with the right `num_labels`, or for
-CTC the right `vocab_size`.
+Fix: count labels from 0, write -100 for "no label", or load the model with the right `num_labels` (for CTC,
+`vocab_size`).
 """
 
 from collections.abc import Iterable
@@ -25,6 +24,11 @@ _MANY_ROWS = 16
 
 
 class LabelOutOfRange(RowRule):
+    """A stock loss that hides the fault still gives an error. A loss of the user's own gives one only if it fails.
+
+    A bad CTC target does not assert, but corrupts memory.
+    """
+
     severity = "error"
     bounds = "labels"
     judges_values = True

@@ -1,10 +1,8 @@
-"""The labels do not stand where the model expects them, so it learns the wrong token for each position.
+"""The labels do not line up with the input, so the model learns the wrong target at each position.
 
-A causal model shifts its labels itself. If they are shifted already, it learns the token after the next; if they are
-another text, such as the answer beside the prompt, it learns noise. Whether the loss shifts is measured, so your own
-loss may take shifted labels, and so may a batch with `shift_labels`. `decoder_input_ids` that equal the labels teach an
-encoder-decoder to copy. Tags that begin on the start token and stop before the end were given per word.
-Label smoothing shifts only for the causal models that Trainer knows by name, and teaches any other to copy.
+A causal model shifts its labels itself, so they must not be shifted already, and must be the same text as the input.
+With label smoothing, Trainer fails to shift them for some models. An encoder-decoder learns to copy if
+`decoder_input_ids` equal the labels. A tagger needs a tag for each token, not for each word.
 
 Fix: make a causal model's labels a copy of its `input_ids`, leave `decoder_input_ids` to the model, and spread tags
 over the tokens with `word_ids()`.
@@ -36,6 +34,11 @@ _ADVICE = {
 
 
 class LabelsMisaligned(RowRule, SetupRule):
+    """Whether the loss shifts is measured, so a loss of the user's own may take shifted labels.
+
+    Label smoothing shifts only for the causal models that Trainer knows by name, and teaches any other to copy.
+    """
+
     hinders_learning = True
     explained_by = ("length-mismatch", "label-out-of-range", "token-out-of-vocab")
 

@@ -1,8 +1,7 @@
 """Every label of a row is ignored, so the row teaches nothing.
 
-Usually truncation cut off the answer, or the response template was not found. A batch of only such rows has a NaN
-loss but leaves the weights sound. mBART crashes on one such row, and there it is an error. Masked language
-modelling is exempt. If nearly every row is like this, the finding is `no-targets`.
+Usually truncation cut off the answer, or the response template was not found. It is an error only for a model that
+crashes on such a row, as mBART does.
 
 Fix: raise the length limit, check the template, or drop the rows.
 """
@@ -16,6 +15,11 @@ from hf_sentinel.rules.kit import IGNORED, Advice, Chunk, Contract, Hit, RowRule
 
 
 class NoSupervisedToken(RowRule):
+    """A batch of only such rows has a NaN loss, but leaves the weights sound.
+
+    If nearly every row is like this, the finding is `no-targets`.
+    """
+
     severity = "error"
     explained_by = ("mask-all-zero", "length-mismatch", "image-token-mismatch")
 

@@ -1,14 +1,9 @@
-"""No row has a label that counts toward the loss, so the run cannot learn.
+"""All or nearly all rows have no label that counts toward the loss, so the run cannot learn.
 
-The loss is 0 or NaN from the first step. The labels are judged as the loss will see them, after the collator. The
-cause is found by changing one thing at a time: each marker, list of ids or length that the collator holds, the stored
-labels, and the collator itself. An answer marker may be another template's, or have other ids inside a text than alone.
+Usually the collator looks for an answer marker that the rows lack, or truncation cuts off every answer. It is an error
+only if every training row was read, and none has such a label.
 
-It stops the run only if every training row was seen to have no target. It is a warning if a few rows have one, if
-there was no time to read them all, in an evaluation, and under your own loss. It is not reported for a loss that runs
-without labels, nor where rows are masked at random.
-
-Fix: the finding gives the change after which the rows had targets.
+Fix: the finding names the cause and the change to make.
 """
 
 from hf_sentinel.replay.experiments import first_cure
@@ -18,6 +13,12 @@ from hf_sentinel.rules.pipeline import Pipeline
 
 
 class NoTargets(Rule):
+    """Finds the cause by changing one thing at a time. `preflighting.pipeline.targets` judges the collated labels.
+
+    The experiments change the stored labels, each marker, list of ids or length that the collator holds, and the
+    collator itself.
+    """
+
     severity = "error"
 
     def cause(self, pipeline: Pipeline, contract: Contract) -> TargetsLost:

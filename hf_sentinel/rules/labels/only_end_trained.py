@@ -1,7 +1,6 @@
-"""No row has any target but its end token, so the loss falls to 0 and the model learns to write nothing.
+"""The end token is the only label in every row, so the loss falls to 0 and the model learns to write nothing.
 
-The answers are empty, as when the wrong column was read, or the step that masks the prompts masks the answers too.
-Start tokens and padding do not count as targets here. It is reported from eight rows, if it holds for all of them.
+The answers are empty, or the step that masks the prompts masks the answers too.
 
 Fix: decode the labels of one row, and mend the step that makes them.
 """

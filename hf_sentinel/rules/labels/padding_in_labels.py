@@ -1,9 +1,8 @@
-"""Padding counts toward the loss: labels are padded with the pad id, or set where `attention_mask` is 0.
+"""Padding counts toward the loss: the labels hold the pad id, or are set where `attention_mask` is 0.
 
-The loss falls fast and the model mostly learns to predict padding. In CTC the pad id is the blank, which is no
-valid target.
+The loss falls fast, but the model mostly learns to predict padding.
 
-Fix: write -100 at padded positions of the labels.
+Fix: write -100 at the padded positions of the labels.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,6 +13,8 @@ from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, RowRule, Seen, r
 
 
 class PaddingInLabels(RowRule):
+    """In CTC the pad id is the blank, which is no valid target."""
+
     hinders_learning = True
     explained_by = ("length-mismatch", "mask-all-zero", "mask-has-holes", "token-out-of-vocab", "label-out-of-range")
 

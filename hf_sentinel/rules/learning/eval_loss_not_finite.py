@@ -1,7 +1,6 @@
-"""The evaluation loss is NaN or infinite.
+"""The evaluation loss is NaN or infinite, so early stopping and `load_best_model_at_end` cannot work.
 
-One such batch makes the whole mean so, and `load_best_model_at_end` and early stopping then compare nothing. It is
-found after an evaluation, and the rows of the first such batch are given as suspects.
+One bad batch is enough. The finding lists the rows of the first such batch.
 
 Fix: give each evaluation batch a label that is not -100, or evaluate in bf16 or float32.
 """

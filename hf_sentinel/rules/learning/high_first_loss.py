@@ -1,11 +1,9 @@
-"""A pretrained language model starts at the loss of a blind guess.
+"""A pretrained language model starts at the loss of a blind guess, and does not soon recover.
 
-It is found while training, if the loss of a causal or masked language model begins near the logarithm of its
-vocabulary's size, and is still above 60% of that after 50 steps at its full rate, or after 20 if the tokenizer has
-another name than the model. The model then does not recognise its input: the ids come from another tokenizer, the head
-was not in the checkpoint, or the data is of a kind that it has never seen.
+That loss is the logarithm of the vocabulary's size. Usually the ids come from another tokenizer, or some weights were
+not loaded. It is expected if the model has never seen this kind of data.
 
-Fix: the finding names the likeliest cause.
+Fix: use the model's own tokenizer, and read what `from_pretrained` logged.
 """
 
 from hf_sentinel.rules.kit import Advice, Rule, Words, quoted

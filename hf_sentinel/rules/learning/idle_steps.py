@@ -1,10 +1,9 @@
-"""Steps go by and change nothing, or leave most of the trainable weights as they are.
+"""Steps change nothing, or leave most of the trainable weights unchanged.
 
-It is found while training, and warned of once. Either the gradient of each of the first twenty steps is zero, or a
-tenth of the steps have no label to learn from, or three quarters of the trainable tensors get no gradient in the first
-twenty steps, or a sample of the weights is unchanged after twenty updates at the full learning rate.
+Either the gradients are zero, or they do not reach most of the weights, or many steps have no labels, or the
+optimizer's updates do not move the weights.
 
-Fix: the finding names the likely cause.
+Fix: the finding names the likeliest cause.
 """
 
 from hf_sentinel.rules.kit import Advice, Contract, Rule, Setting, Words

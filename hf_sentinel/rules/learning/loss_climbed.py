@@ -1,10 +1,8 @@
-"""The loss has left its best level, and stays far above it.
+"""The loss has risen far above its best level and stays there, or is far higher after a resume than before.
 
-It is found while training, once the loss has lost at least half of what it had gained, for fifty steps or more. It is
-also found when a resumed run begins far above the loss that its checkpoint logged. No row is blamed for a trend, and
-the spikes within it are not reported.
+Usually the learning rate is too high. No row is blamed for such a trend, and the spikes within it are not reported.
 
-Fix: the finding names the likeliest cause, which is usually the learning rate, and the last checkpoint from before.
+Fix: the finding names the likeliest cause, and the last good checkpoint.
 """
 
 from hf_sentinel.rules.kit import Advice, Rule, Words

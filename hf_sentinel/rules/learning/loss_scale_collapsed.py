@@ -1,11 +1,8 @@
-"""Under fp16, the steps overflow until the loss scale has fallen to nothing.
+"""Under fp16, so many steps have overflowed that the loss scale has fallen to almost zero.
 
-A scaler skips a step that overflows and halves its scale, which is routine in the first steps. Once the scale is
-below the smallest normal fp16 number, gradients are lost in rounding, and the scale needs thousands of sound steps to
-double. The run is stopped if its last ten steps have all overflowed by then, and warned if some still pass. A run that
-ends earlier is warned if no step had a finite loss.
+The model then hardly learns. The run is stopped if its last ten steps all overflowed, and is otherwise warned.
 
-Fix: train in bf16, whose range is that of float32, or in float32 on a GPU that has no bf16.
+Fix: train in bf16, or in float32 on a GPU that has no bf16.
 """
 
 from hf_sentinel.messages import counted
@@ -15,6 +12,13 @@ SMALLEST_SCALE = 2.0**-14
 
 
 class LossScaleCollapsed(Rule):
+    """Words the finding that `monitor.outcome.updates` makes.
+
+    A scaler skips a step that overflows and halves its scale, which is routine in the first steps. Once the scale is
+    below the smallest normal fp16 number, gradients are lost in rounding, and it needs thousands of sound steps to
+    double.
+    """
+
     severity = "error"
 
     def of_steps(self, overflows: int, applied: int, bad_losses: int, scale: float) -> Advice:

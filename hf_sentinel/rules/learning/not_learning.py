@@ -1,11 +1,8 @@
-"""The loss stays at that of a blind guess, or is the same at every step.
+"""The loss stays at that of a blind guess, or does not move from where it began.
 
-It is found while training. A guess knows how often each class occurs, or the mean of a regression's targets, or the
-size of the vocabulary. Where a cause is plain, such as a rate that is far too high, the warning comes after 50 steps.
-Otherwise the run may only be starting slowly, so it takes 150 steps and three quarters of the run, or 2,000 steps. A
-model that trains from scratch gets its whole run.
-
-A loss that only stays where it began is reported if the cause is plain, such as weights that hardly move.
+A blind guess is the best that a model can do without looking at its input. With a clear cause, such as a learning rate
+that is far too high, the warning can come after 50 steps. Otherwise it comes much later, since the run may only be
+starting slowly.
 
 Fix: the finding names the likeliest cause.
 """

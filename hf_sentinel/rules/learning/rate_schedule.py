@@ -1,9 +1,6 @@
 """The schedule keeps the learning rate at or near zero for much of the run.
 
-Before step 1 the rates of the planned steps are worked out, if the schedule is one of transformers' own. The warning
-is given if the rate is zero, if a run of 100 steps or more ends before its warm-up reaches a tenth of the rate, or if
-the rate is zero for a quarter of the steps. Any other schedule is warned of once its rate has been zero for 20 steps,
-and the weights have not moved in them.
+Either the warm-up is far longer than the run, or the scheduler was made for fewer steps, or the rate itself is 0.
 
 Fix: shorten the warm-up, or make the scheduler for the steps that will really run.
 """

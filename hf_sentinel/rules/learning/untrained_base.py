@@ -1,9 +1,6 @@
-"""Most of the model is frozen, and was never trained.
+"""Most of the model is frozen and was never trained, so the adapter or head is fitted to random features.
 
-An adapter or a head is then fitted to random features. Usually the model was built with `from_config`, which loads no
-weights. A body counts as untrained if every bias and norm still holds one number throughout, and `from_pretrained` has
-not loaded it. A model of under ten million values whose config was built in code may be a test, so it is only
-reported if its loss stays near a blind guess for 50 steps. Sharded models are not read.
+Usually the model was built with `from_config`, which loads no weights. That may be intended in a test.
 
 Fix: load the base with `from_pretrained`.
 """
@@ -13,6 +10,12 @@ from hf_sentinel.rules.learning import Circumstances
 
 
 class UntrainedBase(Rule):
+    """Words the finding that `monitor.outcome.learning` makes. Sharded models are not read.
+
+    A small model whose config was built in code may be a test, so it is reported only if its loss stays near a blind
+    guess.
+    """
+
     def advice(self, run: Circumstances) -> Advice:
         trained = "the adapter" if run.adapted else "what trains"
         name = quoted(run.checkpoint_name) if run.checkpoint_name else "NAME"

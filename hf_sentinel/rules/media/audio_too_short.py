@@ -1,7 +1,6 @@
-"""A clip has fewer samples than the model's convolutions, or its time masking, need.
+"""A clip has fewer samples than the model needs.
 
-Beside longer clips it is padded and passes, so a stored clip is a warning. A whole batch that is too short is
-an error.
+Beside longer clips it is padded and passes, so it is an error only when a whole batch is too short.
 
 Fix: drop very short clips.
 """
@@ -12,6 +11,8 @@ from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, KeepRows, RowRul
 
 
 class AudioTooShort(RowRule):
+    """The fewest samples are set by the model's convolutions, and in training by its time masking."""
+
     severity = "error"
     shapes_only = True
     explained_by = ("ctc-target-too-long",)

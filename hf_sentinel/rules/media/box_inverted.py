@@ -1,8 +1,6 @@
-"""A box has its right edge left of its left edge, or its bottom above its top.
+"""A box in `bbox` has a negative width or height, which crashes models such as LayoutLM.
 
-LayoutLM looks up each box's width and height, so a negative one crashes it although every value is in range.
-
-Fix: store boxes as `[x0, y0, x1, y1]` with `x0 <= x1` and `y0 <= y1`, not as `[x, y, width, height]`.
+Fix: store boxes as `[x0, y0, x1, y1]` with `x0 <= x1` and `y0 <= y1`.
 """
 
 from collections.abc import Iterable
@@ -13,6 +11,8 @@ from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, MapColumn, RowRu
 
 
 class BoxInverted(RowRule):
+    """LayoutLM looks up each box's width and height, so it crashes although every coordinate is in range."""
+
     severity = "error"
     explained_by = ("index-out-of-range",)
 

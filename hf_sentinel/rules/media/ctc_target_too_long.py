@@ -1,9 +1,9 @@
 """A transcript needs more frames than its audio has.
 
-CTC needs a frame per label, and one more between equal neighbours. With fewer the loss is infinite and the
-gradients NaN, which ruins the weights. With `ctc_zero_infinity=True` the row is silently ignored instead.
+The CTC loss is then infinite, which ruins the weights. With `ctc_zero_infinity=True` the row is silently ignored
+instead.
 
-Fix: drop the row; its transcript seldom belongs to its audio.
+Fix: drop the row. Its transcript seldom belongs to its audio.
 """
 
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, KeepRows, RowRul
 
 
 class CtcTargetTooLong(RowRule):
+    """CTC needs a frame for each label, and one more between equal neighbours."""
+
     severity = "error"
     explained_by = ("label-out-of-range",)
 

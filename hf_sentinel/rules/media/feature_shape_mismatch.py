@@ -1,10 +1,8 @@
 """Audio or image features do not have the shape that the model requires.
 
-Whisper takes exactly 3,000 frames, and 80 mel bins or 128 depending on the checkpoint. ViT takes one image size
-and three channels.
+For example, Whisper takes exactly 3,000 frames, and ViT one image size with three channels.
 
-Fix: use the checkpoint's own feature extractor or image processor with its default padding, and convert images
-to RGB.
+Fix: use the checkpoint's own processor with its default padding, and convert images to RGB.
 """
 
 from collections.abc import Iterable

@@ -1,8 +1,6 @@
-"""A row's image placeholders do not match its images.
+"""A row's image placeholder tokens do not match its images.
 
-The model checks only the total of a batch, so counts that cancel out put an image into another row's text, and
-placeholders without any image pass silently. Truncation that cuts into the placeholders is the usual cause. Where an
-image's size sets its number of placeholders, as in Qwen2-VL, that is worked out from `image_grid_thw`.
+The step fails, or an image silently lands in another row's text. Usually truncation has cut into the placeholders.
 
 Fix: run the processor on the text and images together, and do not truncate inside an image.
 """
@@ -16,6 +14,11 @@ from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, Ragged, RowRule,
 
 
 class ImageTokenMismatch(RowRule):
+    """The model checks only a batch's total, so counts that cancel out pass, and so do placeholders without any image.
+
+    Where an image's size sets its number of placeholders, as in Qwen2-VL, that is worked out from `image_grid_thw`.
+    """
+
     severity = "error"
 
     def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:

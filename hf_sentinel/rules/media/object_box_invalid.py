@@ -1,9 +1,8 @@
-"""A detector's boxes are not `[centre x, centre y, width, height]` as shares of the image, one for each class.
+"""A detector's boxes are not `[centre x, centre y, width, height]` as fractions of the image, one for each object.
 
-A negative width or height, or fewer boxes than classes, stops the loss. Boxes in pixels do not: the run finishes and
-learns nothing, so they are a warning.
+A negative size or a missing box crashes the loss. Boxes in pixels are a warning: the run finishes and learns nothing.
 
-Fix: let the image processor convert the annotations, from COCO's `[x, y, width, height]` in pixels.
+Fix: give the image processor COCO's `[x, y, width, height]` in pixels, and let it convert them.
 """
 
 from collections.abc import Iterable

@@ -1,10 +1,9 @@
-"""An object's class is not one that the detector has.
+"""A value in `class_labels` is not one of the detector's classes.
 
-The classes in `class_labels` count from 0. A dataset's own category ids often have gaps or start at 1, so the highest
-lies beyond a head with one output for each class. The matcher then fails, or on a GPU asserts. A class equal to
-`num_labels` is a warning, since DETR takes it for "no object" and trains on.
+Category ids often have gaps or start at 1, and the loss crashes on the highest. A class equal to `num_labels` is a
+warning, since DETR trains it as "no object".
 
-Fix: load the model with a larger `num_labels`, or number the classes from 0 without gaps.
+Fix: number the classes from 0 without gaps, or load the model with a larger `num_labels`.
 """
 
 from collections.abc import Iterable

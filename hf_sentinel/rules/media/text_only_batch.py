@@ -1,10 +1,9 @@
-"""On several ranks, a batch has no image, so its rank skips the vision layers while the others wait for them.
+"""In distributed training, a batch has no image, so its rank skips the vision layers while the others wait for it.
 
-The job hangs until its timeout. It is an error under DDP without `find_unused_parameters`, where those layers train
-and each batch ends a step. Under gradient accumulation, FSDP or DeepSpeed it is a warning. In one process, and in a
-batch that has another row with an image, a row of text alone is sound.
+The job then hangs until its timeout. Under gradient accumulation, FSDP or DeepSpeed this is only a warning.
 
-Fix: `ddp_find_unused_parameters=True`. With a sharded model, have the collator add a blank image that is masked out.
+Fix: set `ddp_find_unused_parameters=True`. With a sharded model, have the collator add a blank image that is masked
+out.
 """
 
 from collections.abc import Iterable
@@ -16,6 +15,8 @@ from hf_sentinel.rules.media.image_token_mismatch import has_images
 
 
 class TextOnlyBatch(RowRule):
+    """The hang is certain under plain DDP, if the vision layers train and each batch ends a step."""
+
     severity = "error"
     shapes_only = True
     passes_in_company = True

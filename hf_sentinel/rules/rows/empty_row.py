@@ -1,7 +1,7 @@
-"""A row has no tokens or no audio.
+"""A row has no tokens or no audio, usually because the source text has a blank line.
 
-A batch of only such rows cannot be reshaped and fails. Beside other rows it is all padding and teaches nothing,
-so in a Trainer whose collator pads it, it is a warning. Blank lines in the source text are the usual cause.
+A batch of only such rows fails. If the collator pads the row beside others, it merely teaches nothing, which is a
+warning.
 
 Fix: drop the rows.
 """

@@ -1,10 +1,10 @@
 """A row cannot be read at all.
 
-In a file this is a line that does not parse, is no object, has too many fields, or holds a list that numpy
-shortened with `...`. In Python it is a row whose `__getitem__` or transform raises. An image or audio file
-that cannot be decoded is named by its path. The row keeps its number, and the scan goes on.
+Its line in the file does not parse, its image or audio cannot be decoded, or your `__getitem__` or transform raises on
+it.
 
-Fix: correct or remove the line; `hf-sentinel clean` writes a copy without it. Save arrays with `.tolist()`.
+Fix: correct or remove the row. `hf-sentinel clean` writes a copy of the file without it. If the dataset is a
+`DatasetDict` or a DataFrame, pass one `Dataset` instead.
 """
 
 from collections import UserDict
@@ -29,6 +29,12 @@ _KINDS = {
 
 
 class MalformedRow(RowRule):
+    """The row keeps its number, and the scan goes on.
+
+    A line is also malformed if it is not an object, has too many fields, or holds a list that numpy shortened with
+    `...`.
+    """
+
     severity = "error"
     explains_all = True
     judges_text = True

@@ -1,9 +1,9 @@
-"""A feature or float label is NaN or infinite.
+"""A feature or a float label is NaN or infinite.
 
-One such value makes the gradients NaN, and Trainer goes on to finish with NaN weights and a logged loss of 0.0.
-Normalising silent audio, or a missing regression target, are the usual causes.
+One such value makes the weights NaN, while Trainer logs a loss of 0.0. Usual causes are normalised silence and missing
+regression targets. It is a warning if your own code may use NaN for "missing".
 
-Fix: drop the rows, or mend the preprocessing that divided by zero.
+Fix: drop the rows, or mend the preprocessing.
 """
 
 from collections.abc import Iterable

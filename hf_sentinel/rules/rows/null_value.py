@@ -1,7 +1,6 @@
-"""A column that the model reads is null, missing, or has a null inside a list.
+"""A column that the model reads is null, is missing, or has a null inside a list.
 
-The collator fails on it. `default_data_collator` instead drops the labels of the whole batch when the first
-is null, and Trainer then says that the model returned no loss.
+The collator fails on it, or drops the labels of the whole batch so that the model returns no loss.
 
 Fix: drop the rows, or fill in the values.
 """
@@ -13,6 +12,8 @@ from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, KeepRows, RowRul
 
 
 class NullValue(RowRule):
+    """`default_data_collator` drops a batch's labels when the first is null. Other nulls make a collator fail."""
+
     severity = "error"
     explains_all = True
     judges_text = True

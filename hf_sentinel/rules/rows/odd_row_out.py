@@ -1,11 +1,9 @@
-"""A row has another number of choices, channels or end tokens than most, and fails in a batch with them.
+"""A row has a different number of choices, channels or end tokens than most, and fails in a batch with them.
 
-Each row would pass alone. BART's and T5's classifiers want as many end tokens in every row, and a text may spell one
-out, as `</s>` does in HTML. Choices and channels must agree for the rows to be stacked, or
-`DataCollatorForMultipleChoice` cuts each row's choices to the number that the batch's first row has. It is reported
-only where a batch that the run will draw fails or loses choices, and it names the rows that differ from the majority.
+With multiple choice, the collator may silently drop choices instead. An extra end token usually comes from `</s>` in
+the text.
 
-Fix: tokenize with `split_special_tokens=True`, pad the choices to one number, or convert the images to RGB.
+Fix: pad the choices to one number, convert the images to RGB, or tokenize with `split_special_tokens=True`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -19,6 +17,12 @@ _END = "end token"
 
 
 class OddRowOut(RowRule):
+    """Each row would pass alone, so it is reported only where a batch that the run will draw fails or loses choices.
+
+    BART's and T5's classifiers want as many end tokens in every row. `DataCollatorForMultipleChoice` cuts each row's
+    choices to the number that the batch's first row has.
+    """
+
     severity = "error"
     compares_rows = True
     explained_by = ("feature-shape-mismatch", "end-token-missing")

@@ -1,7 +1,6 @@
-"""The loss or the gradient norm of a step is far above the run's own recent history.
+"""The loss or the gradient norm of a step is far above the run's recent values.
 
-Training goes on, and what a replay needs is kept for the worst few spikes. The finding lists the step's rows as
-suspects until `hf-sentinel diagnose` has proven which of them caused it. `on_spike="skip"` drops such an update.
+Training goes on, and the finding lists the step's rows as suspects. `on_spike="skip"` drops such updates.
 
 Fix: run `hf-sentinel diagnose OUTPUT_DIR`, and mend or drop the rows that it names.
 """

@@ -1,6 +1,6 @@
-"""A replay proved that this row makes the step fail, for a reason that no other rule knows.
+"""A replay proved that this row makes the step fail, for a reason that no other rule covers.
 
-The verdict in the same report gives the failure, the evidence and a script that reproduces it.
+The report's verdict gives the evidence.
 
 Fix: look at the row with `hf-sentinel show OUTPUT_DIR`, then mend or drop it.
 """

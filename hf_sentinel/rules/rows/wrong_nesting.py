@@ -1,7 +1,6 @@
 """A row is nested more or less deeply than the model takes, or than the other rows.
 
-`tokenizer(text, return_tensors="pt")` inside an unbatched `map` stores `[[101, ...]]` for `[101, ...]`, and a
-feature extractor returns a batch of one in the same way.
+Usually `tokenizer(text, return_tensors="pt")` in an unbatched `map` has stored `[[101, ...]]` for `[101, ...]`.
 
 Fix: leave out `return_tensors`, or take `[0]` of the result.
 """

@@ -1,7 +1,7 @@
 """A column holds text, floats or narrow integers where the model needs 64-bit integers.
 
-Class names fail in the collator. One float label switches a classifier to multi-label for good, or is cut off
-without a word. Integer class ids given to a model with `num_labels=1` train as a regression, which is a warning.
+Class names fail in the collator, and a float label can silently switch a classifier to multi-label. Integer labels with
+`num_labels=1` train as a regression, which is a warning.
 
 Fix: encode class names with `dataset.class_encode_column(...)`, and cast ids to integers.
 """

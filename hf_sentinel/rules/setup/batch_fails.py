@@ -1,12 +1,9 @@
-"""One of the run's own batches fails in the model, for a reason that no rule on rows knows.
+"""The first or the last batch of a split fails in the model, for a reason that no other rule covers.
 
-The preflight tries the first batch of each split, and the short one at its end, on the model without its weights. If
-one fails, it changes one thing at a time until it passes: the form of the labels, a column that the model does not
-take, an extra dimension, PEFT's `task_type`, the number of rows. Where nothing helps, it names the rows that fail
-alone, or without which the batch passes. That is only a warning under your own model or loss, or where real weights
-might decide otherwise.
+Usual causes are labels that do not suit the head, an unexpected column, and the wrong PEFT `task_type`. The batch is
+tried without the model's weights, so this is only a warning if real weights or your own code might let it pass.
 
-Fix: the finding gives the change that made the batch pass.
+Fix: the finding gives the change that made the batch pass, or else the error.
 """
 
 import sys
@@ -31,6 +28,12 @@ _TO_CLASSIFY = "load the model with the class for your task, such as AutoModelFo
 
 
 class BatchFails(SetupRule):
+    """Changes one thing at a time until the batch passes on the model without its weights.
+
+    Where nothing helps, `preflighting.trials.batches` names the rows that fail alone, or without which the batch
+    passes.
+    """
+
     severity = "error"
     explained_by = ("column-removed", "labels-missing")
 

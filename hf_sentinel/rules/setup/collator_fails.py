@@ -1,11 +1,9 @@
 """Your collator raises on a sample of the rows.
 
-With rows named, each of them fails alone. With none, the rows fail only together: `DataCollatorWithPadding` and
-`DataCollatorForLanguageModeling` do not pad labels, and the default collator pads nothing. A column of text
-that is left over from tokenizing fails in any of those that pad.
+If rows are named, each fails alone. Otherwise they fail only together, usually because the collator does not pad the
+labels. A leftover column of text also fails.
 
-Fix: use the collator that pads every column of the task, such as `DataCollatorForSeq2Seq` or
-`DataCollatorForTokenClassification`. The finding names it.
+Fix: remove unused columns, or use the collator that the finding names, such as `DataCollatorForSeq2Seq`.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,6 +20,8 @@ _PADDED_BY_TOKENIZERS = ("input_ids", "attention_mask", "token_type_ids", "speci
 
 
 class CollatorFails(Rule):
+    """`DataCollatorWithPadding` and `DataCollatorForLanguageModeling` pad no labels, and the default pads nothing."""
+
     severity = "error"
 
     def explain(self, error: str, rows: Sequence[object], collate: Collate, contract: Contract) -> Advice:

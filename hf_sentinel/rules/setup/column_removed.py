@@ -1,9 +1,8 @@
 """Trainer removes a column that your transform, collator or loss needs.
 
-It keeps only the columns that the model's `forward` names, and does so before a transform has run. The finding is
-made when the first batch fails, and no longer fails in that way with the column kept.
+It keeps only the columns that the model's `forward` names.
 
-Fix: `TrainingArguments(remove_unused_columns=False)`, and remove yourself what nothing reads.
+Fix: set `remove_unused_columns=False`, and remove the unused columns yourself.
 """
 
 from collections.abc import Iterator
@@ -14,6 +13,8 @@ from hf_sentinel.rules.kit import Advice, Contract, Experiment, FailedBatch, Set
 
 
 class ColumnRemoved(SetupRule):
+    """The finding is made when the first batch fails, and no longer fails in that way with the column kept."""
+
     severity = "error"
 
     def experiments(self, failed: FailedBatch, contract: Contract) -> Iterator[Experiment[Advice]]:

@@ -1,10 +1,8 @@
-"""`compute_metrics` fails on the -100 with which predictions and labels are padded.
+"""`compute_metrics` fails on the -100 with which Trainer pads predictions and labels.
 
-Trainer pads both with -100 when it joins batches of different widths, and decoding then raises `OverflowError`,
-at the first evaluation. The function is tried on made-up predictions, in a process that can write and log nothing.
-The warning is given only if the same trial passes without the padding.
+Decoding them raises `OverflowError` at the first evaluation.
 
-Fix: `np.where(ids != -100, ids, tokenizer.pad_token_id)`, for the predictions and for the labels.
+Fix: apply `np.where(ids != -100, ids, tokenizer.pad_token_id)` to both before decoding.
 """
 
 from collections.abc import Iterator
@@ -22,6 +20,11 @@ FIX = Code(
 
 
 class IgnoreIndexDecoded(SetupRule):
+    """Trainer pads with -100 when it joins batches of different widths.
+
+    The function is tried on made-up predictions, and the warning is given only if it passes without the padding.
+    """
+
     def experiments(self, failed: FailedBatch, contract: Contract) -> Iterator[Experiment[Advice]]:
         def unpadded(names: list[str], given: dict[str, object]) -> dict[str, object]:
             pad = contract.tokens.pad or 0

@@ -1,10 +1,9 @@
 """No labels reach the model, so there is no loss.
 
-Trainer removes each column that the model's `forward` does not name, and keeps only `label`, `label_ids` and `labels`
-as targets. In training this is an error. An evaluation without labels runs, but gives no loss and never calls
-`compute_metrics`, which is a warning.
+Usually Trainer has removed their column, because it is not named `label` or `labels`. In an evaluation this is a
+warning, and `compute_metrics` is never called.
 
-Fix: rename the column that holds the labels, or use a collator that makes them from the inputs.
+Fix: rename the column to `labels`, or use a collator that makes labels from the inputs.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

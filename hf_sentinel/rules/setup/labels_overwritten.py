@@ -1,9 +1,9 @@
 """The collator replaces the labels that you prepared.
 
-`DataCollatorForLanguageModeling` copies the input ids over them. A classifier then fails on token ids for classes,
-which is an error. An encoder-decoder learns to copy its input, and a causal model loses the masking of its prompts.
+`DataCollatorForLanguageModeling` copies the input ids over them. A classifier then fails, an encoder-decoder learns to
+copy its input, and a causal model trains on the prompts that you masked.
 
-Fix: use the task's own collator, such as `DataCollatorWithPadding` or `DataCollatorForSeq2Seq`, which keeps the labels.
+Fix: use a collator that keeps the labels, such as `DataCollatorWithPadding` or `DataCollatorForSeq2Seq`.
 """
 
 import numpy as np

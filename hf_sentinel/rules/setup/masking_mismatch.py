@@ -1,9 +1,9 @@
-"""The collator masks tokens for a model that predicts the next one, or masks none for a model that fills masks in.
+"""The collator's `mlm` setting does not suit the model.
 
-`DataCollatorForLanguageModeling` masks by default. A causal model then trains on a few scattered tokens of a damaged
-text. With `mlm=False` a masked model sees every answer in its input, and its loss falls to 0 while it learns nothing.
+With `mlm=True`, the default, a causal model trains on a few tokens of a damaged text. With `mlm=False`, a masked model
+only learns to copy its input.
 
-Fix: give the collator `mlm=False` for a causal model, and `mlm=True` for a masked one.
+Fix: in `DataCollatorForLanguageModeling`, set `mlm=False` for a causal model and `mlm=True` for a masked one.
 """
 
 from hf_sentinel.rules.kit import IGNORED, Advice, Contract, DatasetEdit, Setup, SetupRule, Steps

@@ -1,9 +1,7 @@
 """`metric_for_best_model` names a metric that the evaluation will not give.
 
-Trainer raises `KeyError` after the first evaluation. With `load_best_model_at_end` the metric is the loss unless you
-name another, and several evaluation splits put their own names into it. Where the names come from a trial of
-`compute_metrics`, which might return others on real predictions, this is a warning. It is not checked if a callback or
-a method of your own could add the metric, or if the names depend on the classes that were sampled.
+Trainer raises `KeyError` after the first evaluation. With several evaluation splits, the name must include the split's.
+It is a warning if your `compute_metrics` might return other names on real predictions.
 
 Fix: name one of the metrics that the finding lists.
 """
@@ -15,6 +13,12 @@ from hf_sentinel.rules.kit import Advice, Rule, Setting, Words, listed, quoted
 
 
 class MetricMissing(Rule):
+    """Words the finding that `preflighting.trials.evaluation` makes.
+
+    With `load_best_model_at_end` the metric is the loss unless another is named. Nothing is checked if a callback or a
+    method of the user's could add the metric.
+    """
+
     severity = "error"
 
     def is_among(self, wanted: str, names: Sequence[str]) -> bool:

@@ -1,6 +1,6 @@
-"""A packed row restarts its `position_ids`, but its documents can still attend to each other.
+"""The documents in a packed row can attend to each other.
 
-Documents are kept apart only when there is no `attention_mask` and the cache is off.
+Restarting `position_ids` keeps them apart only when there is no `attention_mask` and the cache is off.
 
 Fix: remove the mask from packed rows, and set `model.config.use_cache = False`.
 """

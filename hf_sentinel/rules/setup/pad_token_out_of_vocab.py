@@ -1,7 +1,6 @@
-"""The tokenizer's pad token is beyond the model's embedding table.
+"""The tokenizer's pad token is beyond the model's embedding table, so the first padded batch crashes.
 
-Every stored row is fine, and the first batch that needs padding crashes. It is an error when a copy of your
-collator emits the id, and otherwise a warning.
+It is a warning unless your collator was seen to pad with it.
 
 Fix: call `model.resize_token_embeddings(len(tokenizer))` after adding the token.
 """

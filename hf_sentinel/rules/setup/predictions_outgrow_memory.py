@@ -1,9 +1,8 @@
-"""The predictions for a whole evaluation split will not fit in memory.
+"""A rehearsal shows that the predictions for a whole evaluation split will not fit in memory.
 
-With `compute_metrics`, Trainer keeps the logits of every row until the evaluation ends. A rehearsal evaluates a few
-batches, and works out what all of them take.
+With `compute_metrics`, Trainer keeps the logits of every row until the evaluation ends.
 
-Fix: reduce the logits to what the metrics need with `preprocess_logits_for_metrics`, or use `batch_eval_metrics`.
+Fix: reduce the logits with `preprocess_logits_for_metrics`, or use `batch_eval_metrics`.
 """
 
 from hf_sentinel.rules.kit import Code, Rule

@@ -1,9 +1,6 @@
-"""TRL or a framework dropped rows before training.
+"""TRL or a framework dropped rows before training, because they were too long or seemed invalid.
 
-TRL drops those of which `max_length` leaves nothing to train on, and `source_rows` lists them. LLaMA-Factory, ms-swift
-and Axolotl drop rows that are too long or that they take for invalid, and `sources` lists their lines. That is reported
-only if every missing row is accounted for, so not where rows are sampled. `rows` is empty, since it indexes
-`trainer.train_dataset`, which lacks them.
+The report lists them in `source_rows` for TRL, and by line in `sources` for LLaMA-Factory, ms-swift and Axolotl.
 
 Fix: raise the length in the config, or shorten or mend the rows.
 """
@@ -12,6 +9,11 @@ from hf_sentinel.rules.kit import Advice, Contract, Setup, SetupRule, Words
 
 
 class RowsDropped(SetupRule):
+    """Finds the rows that TRL has dropped. `preflighting.losses` finds those that a framework has.
+
+    The finding's `rows` is empty, since it indexes `trainer.train_dataset`, which lacks them.
+    """
+
     def inspect(self, setup: Setup, contract: Contract) -> Advice | None:
         if setup.origin is None or not len(dropped := setup.origin.dropped):
             return None

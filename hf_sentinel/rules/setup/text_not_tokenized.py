@@ -1,7 +1,6 @@
-"""The rows still hold text, and no ids, so nothing of them reaches the model.
+"""The rows hold text and no token ids, and Trainer does not tokenize.
 
-Trainer does not tokenize. Usually the function given to `map` returns nothing, or the dataset that `map` returned was
-not the one handed to the trainer.
+Usually the function given to `map` returns nothing, or the result of `map` was not passed to the trainer.
 
 Fix: `dataset = dataset.map(lambda row: tokenizer(row["text"], truncation=True))`.
 """

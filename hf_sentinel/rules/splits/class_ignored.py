@@ -1,9 +1,7 @@
-"""A class is never trained, because the ignore value hides it.
+"""A class is never trained, because the loss ignores it.
 
-Either the loss ignores a value that is also a class, as with `ignore_index=0`, or exactly one class never occurs while
-a class's share of the labels is ignored, as when 0 was masked like padding or reduced to 255. A class with a name such
-as "unlabeled" or "void" may be ignored. Among tags, more than half of the attended tokens must be affected, since
-special tokens and later pieces of words are rightly ignored.
+Either `ignore_index` is a real class, or that class was masked like padding. It may be intended for a class that means
+"unlabeled".
 
 Fix: ignore only -100, or 255 in segmentation masks, and give that value to no real class.
 """
@@ -12,6 +10,8 @@ from hf_sentinel.rules.kit import IGNORED, Census, Contract, Fix, Review, Settin
 
 
 class ClassIgnored(SplitRule):
+    """Among tags, most tokens must be affected, since special tokens and later word pieces are rightly ignored."""
+
     hinders_learning = True
 
     def review(self, census: Census, train: Census | None, contract: Contract) -> Review | None:

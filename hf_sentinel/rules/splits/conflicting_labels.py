@@ -1,15 +1,16 @@
 """Training rows with the same input have different classes, so the model cannot get them all right.
 
-It is reported from four rows and 0.5% of the split, since most real data has a few. Translations, answers and scores
-may rightly differ, and are not compared.
+Most real data has a few, so this is reported only when at least 0.5% of the rows conflict.
 
-Fix: give each input one label. If the inputs differ only beyond the length limit, raise that.
+Fix: give each input one label. If the inputs differ only beyond the length limit, raise the limit.
 """
 
 from hf_sentinel.rules.kit import Census, Contract, Review, SplitRule, Words
 
 
 class ConflictingLabels(SplitRule):
+    """Translations, answers and scores may rightly differ, and are not compared."""
+
     hinders_learning = True
 
     def review(self, census: Census, train: Census | None, contract: Contract) -> Review | None:

@@ -1,10 +1,9 @@
-"""Many training rows are exact copies of earlier ones, inputs and labels alike.
+"""A tenth or more of the training rows are exact copies of earlier ones.
 
-An epoch then trains on them several times. Usually a file was loaded twice, or truncation left only a shared prompt.
-It is reported from ten copies and a tenth of the split. Blank rows, rows with errors and padding do not count. If you
-repeat rows on purpose, ignore this rule.
+Usually a file was loaded twice, or truncation left only a shared prompt. If you repeat rows on purpose, ignore this
+rule.
 
-Fix: keep the first of each. If the rows differ only beyond the length limit, raise that instead.
+Fix: keep the first of each. If the rows differ only beyond the length limit, raise the limit.
 """
 
 from hf_sentinel.rules.kit import Census, Contract, Review, SplitRule, Words, counted
@@ -13,6 +12,8 @@ _FEWEST_KEPT = 8
 
 
 class DuplicateRows(SplitRule):
+    """Rows are compared by inputs and labels, without padding. Blank rows and rows with errors do not count."""
+
     def review(self, census: Census, train: Census | None, contract: Contract) -> Review | None:
         def original(row: int) -> str:
             inputs, targets = census.hashes_of(row)

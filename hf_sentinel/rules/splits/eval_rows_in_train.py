@@ -1,9 +1,8 @@
-"""Rows of an evaluation split are also in the training split, so its scores flatter the model.
+"""At least 1% of an evaluation split is also in the training split, so its scores overrate the model.
 
-Inputs are compared exactly, apart from padding. It is reported from two rows and 1% of the evaluation split. Two
-uses are taken as meant: a split with "train" in its name, and a smoke test on at most 16 of the first training rows.
+If you intend that, put "train" in the evaluation split's name.
 
-Fix: hold the evaluation rows out of training, or drop the shared rows from the evaluation split.
+Fix: hold those rows out of training, or drop them from the evaluation split.
 """
 
 from hf_sentinel.rules.kit import Census, Contract, Review, SplitRule, Words
@@ -15,6 +14,8 @@ _SPLIT = Words(
 
 
 class EvalRowsInTrain(SplitRule):
+    """Inputs are compared exactly, apart from padding."""
+
     def review(self, census: Census, train: Census | None, contract: Contract) -> Review | None:
         name = census.split
         if train is None or "train" in name or not name.startswith(("eval", "val", "dev", "test")):

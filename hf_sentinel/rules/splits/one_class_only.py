@@ -1,8 +1,6 @@
 """Every training label is the same, so the model learns to give that answer whatever the input.
 
-Usually the rows are sorted by class and only the first were taken, or the mapping from names to classes fell back on
-its default. It is reported from eight rows, when all of them were read. Your own loss may have mere placeholders for
-labels, so it must be seen to read them as classes. Answer spans count if they all mean "no answer".
+Usually only the first rows of sorted data were taken, or the mapping from names to classes fell back on its default.
 
 Fix: shuffle before taking a part of the data, and check how the labels are made.
 """
@@ -14,6 +12,8 @@ _FEWEST_ROWS = 8
 
 
 class OneClassOnly(SplitRule):
+    """A split is judged only if all of its rows were read."""
+
     hinders_learning = True
 
     def review(self, census: Census, train: Census | None, contract: Contract) -> Review | None:

@@ -1,9 +1,9 @@
-"""A sequence starts with its start token twice.
+"""A sequence starts with its start token twice, which the model will not see at inference.
 
-A chat template added it and the tokenizer added it again, or the labels begin with the token that the model puts
-before them by itself, as Whisper does. Training runs, on input that inference will not see.
+Either the chat template and the tokenizer both added it, or the labels begin with a token that the decoder adds itself,
+as Whisper's does.
 
-Fix: tokenize templated text with `add_special_tokens=False`; strip the decoder's start token from the labels.
+Fix: tokenize templated text with `add_special_tokens=False`, or strip that token from the labels.
 """
 
 from collections.abc import Iterable

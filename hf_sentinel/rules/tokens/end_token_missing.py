@@ -1,7 +1,6 @@
-"""A row has no end token, and the model's classifier reads its answer there.
+"""A row has no end token, which the classifiers of BART and T5 need.
 
-BART and T5 classify from the last end token of each row. `add_special_tokens=False`, or a cut made after tokenizing,
-leaves it out.
+It was tokenized with `add_special_tokens=False`, or cut after tokenizing.
 
 Fix: let the tokenizer add its special tokens and do the truncation.
 """

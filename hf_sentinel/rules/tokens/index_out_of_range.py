@@ -1,7 +1,6 @@
-"""A token type, position, box coordinate or other index is beyond the table that it looks up.
+"""A token type, position, box coordinate or other index is beyond its embedding table, so the step crashes.
 
-RoBERTa has one token type, so BERT's 0 and 1 crash it. LayoutLM takes coordinates up to 1023, so boxes in pixels
-crash it. The integer columns of your own module are measured the same way, whatever their names.
+For example, RoBERTa has only one token type, and LayoutLM takes coordinates up to 1023.
 
 Fix: bring the values into the range, or remove the column if the model does not need it.
 """
@@ -15,6 +14,8 @@ from hf_sentinel.rules.remedies import keep_by_values, within
 
 
 class IndexOutOfRange(RowRule):
+    """The integer columns of a user's own module are measured in the same way, whatever their names."""
+
     severity = "error"
     judges_values = True
     explained_by = ("wrong-type", "sequence-too-long")

@@ -1,10 +1,10 @@
 """A column that needs one entry per token is longer or shorter than `input_ids`.
 
-The step fails with a size error, or, where a collator pads the difference away, every label after the gap sits on
-the wrong token. Labels of an encoder-decoder or speech model have their own length and are not compared.
+The step fails. If the collator pads the difference away, labels may land on the wrong tokens instead, which is a
+warning.
 
-Fix: build the columns together, and truncate them together. Spread tags that are given per word over the tokens with
-`word_ids()`. For a causal model, join the prompt and the answer, and make the labels a copy of that.
+Fix: build and truncate the columns together. Spread per-word tags over the tokens with `word_ids()`. For a causal
+model, join the prompt and the answer into one sequence.
 """
 
 from collections.abc import Iterable
@@ -22,6 +22,8 @@ ALIGN = Words(
 
 
 class LengthMismatch(RowRule):
+    """The labels of an encoder-decoder or a speech model have their own length, and are not compared."""
+
     severity = "error"
     shapes_only = True
 

@@ -1,7 +1,7 @@
 """`attention_mask` is 0 between attended tokens.
 
-Usually the mask was made as `input_ids != pad_token_id` while the pad token is also the end token, which hides
-the end of every turn, or two padded sequences were joined.
+Usually two padded sequences were joined, or the mask was made as `input_ids != pad_token_id` while the pad token also
+ends each turn.
 
 Fix: join sequences before padding, and take the mask from the tokenizer.
 """

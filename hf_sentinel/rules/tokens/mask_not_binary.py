@@ -1,7 +1,6 @@
-"""`attention_mask` holds a value other than 0 and 1.
+"""`attention_mask` holds a value other than 0 and 1, which can distort positions or attention.
 
-Depending on the model and its attention kernel, the value is read as 1, shifts the positions, or takes all the
-attention. Often the mask was padded with the pad id or -100. Packing patches number documents this way on purpose.
+Often the mask was padded with the pad id or -100. Some packing code numbers its documents this way on purpose.
 
 Fix: write 1 for tokens and 0 for padding.
 """
@@ -12,6 +11,8 @@ from hf_sentinel.rules.kit import Advice, Chunk, Contract, Hit, MapColumn, RowRu
 
 
 class MaskNotBinary(RowRule):
+    """Some models read such a value as 1. In others it shifts the positions, or takes all the attention."""
+
     def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:
         return [
             name for name in ("attention_mask", "decoder_attention_mask") if chunk.has(name) and chunk[name].depth < 3

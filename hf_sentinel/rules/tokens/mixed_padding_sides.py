@@ -1,7 +1,6 @@
-"""Some rows are padded on the left and others on the right. The rarer side is named.
+"""Some rows are padded on the left and others on the right.
 
-With absolute positions the same text then sits at different positions, and a classifier that reads the first or
-last token reads padding. It happens when parts of a dataset were tokenized with different settings.
+A classifier that reads the first or last token may then read padding, and absolute positions differ between rows.
 
 Fix: tokenize everything with one `padding_side`, or store rows unpadded.
 """

@@ -1,9 +1,6 @@
-"""Padding is not masked out: `attention_mask` is 1 on pad tokens, or missing.
+"""Padding is not masked out: `attention_mask` is 1 on pad tokens, or is missing.
 
-The model attends to the padding, and so behaves differently on unpadded input later. Where the pad token is also
-the end or start token, only a run of three at either end counts. Under a causal model, padding after the last target
-reaches no loss, and packers leave it unmasked on purpose. That counts only in stored rows whose neighbours do mask
-theirs.
+The model attends to the padding, and so behaves differently on unpadded input later.
 
 Fix: keep the mask that the tokenizer returns, or store rows unpadded and let the collator pad.
 """
@@ -17,6 +14,12 @@ from hf_sentinel.rules.kit import IGNORED, Advice, Chunk, Contract, Hit, Ragged,
 
 
 class PadTokenAttended(RowRule):
+    """Where the pad token is also the end, start or unknown token, only a run of three at either end counts.
+
+    Under a causal model, padding after the last target reaches no loss, and packers leave it unmasked on purpose. That
+    counts only in stored rows whose neighbours do mask theirs.
+    """
+
     explained_by = ("length-mismatch", "token-out-of-vocab", "mask-not-binary")
 
     def columns(self, chunk: Chunk, contract: Contract) -> Iterable[str]:

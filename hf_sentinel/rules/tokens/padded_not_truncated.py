@@ -1,7 +1,6 @@
-"""Most rows are padded to one length, and a few are longer.
+"""Most rows are padded to one length and a few are longer, so the collator cannot stack them.
 
-`padding="max_length"` does not cut a row. A collator that pads nothing then cannot stack it with the others. With a
-collator, it is reported only where a batch that the run will draw does fail.
+`padding="max_length"` does not cut a row.
 
 Fix: tokenize with `truncation=True` as well, or with a `max_length` that holds the longest row.
 """
@@ -12,6 +11,8 @@ from hf_sentinel.rules.kit import IGNORED, Advice, Chunk, Contract, Hit, RowRule
 
 
 class PaddedNotTruncated(RowRule):
+    """With a collator, a longer row is reported only if a batch that the run will draw fails."""
+
     severity = "error"
     compares_rows = True
     explained_by = ("sequence-too-long", "length-mismatch")

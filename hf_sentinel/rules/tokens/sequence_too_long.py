@@ -1,10 +1,9 @@
-"""A row has more tokens, or more decoder labels, than the model has positions.
+"""A row has more tokens, or more decoder labels, than the model has positions or `--max-length` allows.
 
-The limit is measured, since configs mislead: RoBERTa declares 514 and takes 512, while Llama and T5 run past
-theirs and get no finding. Packed rows are judged by their `position_ids` or `seq_lengths` where the model allows.
+The model's limit is measured, and may differ from its config: RoBERTa declares 514 and takes 512, while Llama and T5
+have no hard limit.
 
-Fix: truncate or split long inputs. A cut keeps the closing special token, except for a causal model, which would
-learn to stop in mid-sentence. Drop long transcripts, since a cut one no longer matches its audio.
+Fix: truncate or split long inputs. Drop long transcripts, since a cut one no longer matches its audio.
 """
 
 from collections.abc import Iterable, Mapping
@@ -20,6 +19,11 @@ _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
 
 
 class SequenceTooLong(RowRule):
+    """Packed rows are judged by their `position_ids` or `seq_lengths`, where the model allows.
+
+    A cut keeps the closing special token, except for a causal model, which would learn to stop in mid-sentence.
+    """
+
     severity = "error"
     bounds = "lengths"
 

@@ -1,11 +1,10 @@
 """A token id is negative, or beyond the model's embedding table.
 
-The lookup fails even where `attention_mask` is 0. On a GPU it reads `srcIndex < srcSelectDimSize` or
-`vectorized gather kernel index out of bounds`. The usual causes are tokens added to the tokenizer without a
-resize, a tokenizer from another model, and -100 copied from the labels into the inputs.
+On a GPU the crash reads `srcIndex < srcSelectDimSize` or `vectorized gather kernel index out of bounds`. Usual causes
+are added tokens, another model's tokenizer, and -100 in the inputs.
 
-Fix: call `model.resize_token_embeddings(len(tokenizer))` after adding tokens, or tokenize again with the
-model's own tokenizer.
+Fix: call `model.resize_token_embeddings(len(tokenizer))` after adding tokens, or tokenize again with the model's own
+tokenizer.
 """
 
 from collections.abc import Iterable
@@ -35,6 +34,8 @@ def beyond_the_table(seen: Seen, contract: Contract, high: int | None) -> tuple[
 
 
 class TokenOutOfVocab(RowRule):
+    """The lookup fails even where `attention_mask` is 0."""
+
     severity = "error"
     judges_values = True
     bounds = "token ids"

@@ -1,9 +1,7 @@
-"""Many rows stop at exactly the same round length, so they were probably cut there.
+"""Rows stop at exactly the same length, so they were probably cut there.
 
-The end of the text is lost, often the answer or the EOS token. It is reported from three rows and 1% of a split,
-when no row is longer and that length is more common than the four just below it together. Packs, blocks of one
-length and the windows of question answering are exempt. Where the trainer cuts the rows itself, only its own length
-counts. Under LLaMA-Factory, ms-swift and Axolotl even one such row is reported, if its line has text that its ids lack.
+The end of the text is lost, often with the answer or the EOS token. That may be acceptable when you classify long
+documents.
 
 Fix: raise `max_length`, or split long texts.
 """
@@ -20,6 +18,12 @@ _REACH = "up to "
 
 
 class TruncatedRows(RowRule):
+    """Looks for a round length that no row exceeds, and that is more common than the four just below it together.
+
+    Packs, blocks of one length and the windows of question answering are exempt. Under a framework,
+    `preflighting.losses` reports even one row, if its line has text that its ids lack.
+    """
+
     compares_rows = True
     explained_by = (
         "sequence-too-long",

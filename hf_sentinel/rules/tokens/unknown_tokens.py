@@ -1,8 +1,8 @@
-"""Rows contain the unknown token, so part of their text is lost. Reported from 5% of the rows.
+"""At least 5% of the rows contain the unknown token, so part of their text is lost.
 
-T5's tokenizer, for one, has no `<`, `{` or newline, and a model trained on such targets writes `<unk>`.
+T5's tokenizer, for example, has no `<` or `{`, and a model trained on such targets writes `<unk>`.
 
-Fix: add the missing characters as tokens and resize the model, or choose a tokenizer that covers the text.
+Fix: add the missing characters as tokens and resize the model, or choose another tokenizer.
 """
 
 from collections.abc import Iterable, Mapping

@@ -1,10 +1,8 @@
-"""The task's head is newly initialised and frozen.
+"""The task's head is newly initialised and frozen, so it stays random.
 
-The layers below must then work around random weights, and an adapter is saved without the head, so the loaded model
-gets another random one. A head counts as new if its bias is all zeros or, without a bias, if the checkpoint was of
-another class. A trained head may be frozen.
+An adapter is also saved without it, so the loaded model gets another random head.
 
-Fix: name the head in `modules_to_save`, which PEFT's `task_type` does for the usual names, or unfreeze it.
+Fix: unfreeze the head. With PEFT, set `task_type` or name the head in `modules_to_save`.
 """
 
 from hf_sentinel.rules.kit import AlsoSave, Census, Code, Contract, Review, SplitRule, quoted

@@ -1,9 +1,7 @@
 """No update can change the model: every weight is frozen, or the optimizer holds only frozen ones.
 
-The first backward pass fails, or, with gradient checkpointing, the run finishes and changes nothing. Usually an adapter
-was loaded for inference, or the model was frozen after its adapter was added. A run is stopped before its first pass,
-once its callbacks have had their turn. If a callback or a step of your own may unfreeze weights later, it is warned
-after 20 steps instead. A preflight outside a run only warns.
+Usually an adapter was loaded for inference, or the model was frozen after its adapter was added. If your own code may
+unfreeze weights later, this is only a warning.
 
 Fix: make the adapter trainable, or unfreeze what you mean to train.
 """
@@ -21,6 +19,12 @@ _ADAPTER = Code(
 
 
 class NothingTrainable(SplitRule):
+    """Warns in a preflight, and words the finding that `monitor.outcome.updates` makes in a run.
+
+    The first backward pass would fail, or with gradient checkpointing the run would finish and change nothing. So it is
+    stopped before that pass, once its callbacks have had their turn.
+    """
+
     severity = "error"
 
     def review(self, census: Census, train: Census | None, contract: Contract) -> Review | None:

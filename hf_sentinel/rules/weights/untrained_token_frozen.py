@@ -1,11 +1,9 @@
-"""A target token has an untrained row in the head or the embedding table, and that table is frozen.
+"""A token in the labels has an untrained embedding, and the embedding table or the head is frozen.
 
-The model cannot tell the token from the others like it. If it is the end token, the model never learns to stop. This is
-the usual result of LoRA on a base model with a chat template or added tokens. A row counts as untrained if it is zero,
-the table's mean, or the same as another. It is reported from 1% of the rows. Sharded, quantized and offloaded tables
-are not read.
+This is usual with LoRA on a base model that was given a chat template or new tokens. If it is the end token, the model
+never learns to stop.
 
-Fix: train the tables too, with `modules_to_save`, or start from a checkpoint that has learnt these tokens.
+Fix: add both layers to `modules_to_save`, or start from a checkpoint that has learnt these tokens.
 """
 
 from collections.abc import Iterable, Mapping
