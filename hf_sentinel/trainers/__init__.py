@@ -1,4 +1,9 @@
-"""All that is known of the private parts of trainers. `protocol.py` says what an adapter in `kinds/` provides."""
+"""All that is known of the private parts of trainers. `protocol.py` says what an adapter in `kinds/` provides.
+
+An adapter stands around the user's trainer, and the same class stands around its replica in a child process.
+`entry_points.py` wraps `train`, `evaluate` and `predict`. Within such a call, `hooks.py` wraps the trainer's methods
+for its listeners, which are the monitor and the rehearsal.
+"""
 
 import os
 import pkgutil
