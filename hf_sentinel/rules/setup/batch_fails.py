@@ -1,7 +1,7 @@
 """The first or the last batch of a split fails in the model, for a reason that no other rule covers.
 
 Usual causes are labels that do not suit the head, an unexpected column, and the wrong PEFT `task_type`. The batch is
-tried without the model's weights, so this is only a warning if real weights or your own code might let it pass.
+tried without the model's weights. If no cause is found and the real run might still pass, this is a warning.
 
 Fix: the finding gives the change that made the batch pass, or else the error.
 """
