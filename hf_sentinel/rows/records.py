@@ -91,6 +91,8 @@ class _Reader:
     def _of_lines(self, path: Path, *, is_json: bool) -> Iterator[_Numbered]:
         decoded, first_line, first_row = Decoder(path), 1, 0
         for block in blocks(path, size=_BLOCK_BYTES):
+            if not is_json and b"\r" in block:  # In plain text a carriage return ends a line wherever it stands.
+                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
             count = len(ends)
             if self._wants(block):

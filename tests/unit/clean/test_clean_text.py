@@ -128,6 +128,13 @@ def test_a_line_of_plain_text_keeps_its_own_end(cli):
     assert Path("copy.txt").read_bytes() == b"one\r\nthree\r\n\r\nfive\nsix"
 
 
+def test_lines_after_a_stray_carriage_return_keep_their_numbers_in_a_long_text(cli):
+    lines = [b"one\r", *(b"%999d\n" % number for number in range(2, 400))]
+    Path("d.txt").write_bytes(b"".join(lines))
+    assert cli("clean", "d.txt", "--drop-lines", 390, "-o", "copy.txt").exit_code == 0
+    assert Path("copy.txt").read_bytes() == b"".join(lines[:389] + lines[390:])
+
+
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("indent", [None, 2, "\t"])
 def test_json_that_is_a_table_keeps_its_line_ends(cli, indent, end):
