@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, TypeVar, Union
 
@@ -281,7 +281,8 @@ class ReportData:
         return json.loads(self.to_json())
 
     def to_json(self) -> str:
-        return json.dumps({"schema": SCHEMA, "ok": self.ok, **msgspec.to_builtins(self)}, indent=2)
+        # Given the dataclass itself, msgspec would leave out each key that an older stored report did not have.
+        return json.dumps({"schema": SCHEMA, "ok": self.ok, **msgspec.to_builtins(asdict(self))}, indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:

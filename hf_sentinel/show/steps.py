@@ -32,6 +32,8 @@ class RecordedStep:
         self._answer = stored_answer(stretch, step)
         values: tuple[float | None, float | None] = history([stretch]).get(step) or (None, None)
         self.loss, self.gradient_norm = values
+        if self._records[0].history.get(step, values)[0] is None:  # Releases before 0.3.0 recorded only the norm.
+            self.loss = None
         self._is_converted = self._records[0].meta.launch is not None
         self.excerpts = self._records[0].meta.excerpts
 

@@ -32,6 +32,19 @@ def test_a_report_of_schema_1_opens_whole():
     assert within(json.loads(text), report.to_dict()) and "train[5]" in str(report)
 
 
+def test_an_older_report_is_given_with_the_keys_of_today():
+    report = Report.from_json((FORMAT_1 / "report.json").read_text()).to_dict()
+    (finding,) = report["findings"]
+    assert finding["source_rows"] is finding["examples"][0]["source_row"] is report["diagnosis"]["host"] is None
+    assert report["outcome"] is None and finding["unnumbered"] is False
+
+
+def test_a_loss_that_an_older_release_did_not_record_is_not_shown_as_nan(cli, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-2-replay", tmp_path / "run")
+    title = cli("show", folder, "--step", 1).stdout.splitlines()[0]
+    assert title.startswith("step 1: 4 rows, gradient norm ") and "nan" not in title
+
+
 def test_a_run_folder_of_format_1_opens_whole_and_is_diagnosed_again(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "run")
     (record,) = records_of(attempt_at(folder))
