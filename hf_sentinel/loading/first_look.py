@@ -114,7 +114,7 @@ def first_batches(
 def _why_unreadable(given: object) -> str:
     if not hasattr(given, "keys"):  # A DatasetDict, a data frame and a slice of a Dataset have keys.
         return "none of its first rows could be read ahead"
-    return f"a {type(given).__name__} is indexed by name and not by row; give the trainer one datasets.Dataset"
+    return f"the {type(given).__name__} is indexed by name and not by row; give the trainer one datasets.Dataset"
 
 
 def _ids_and_labels(rows: Sequence[Row]) -> Chunk:

@@ -37,4 +37,4 @@ from hf_sentinel.rules.remedies import (
 )
 from hf_sentinel.rules.row_rule import ANY_VALUE, FINITE, Hit, RowRule, Seen, rows_where, values_where
 from hf_sentinel.rules.setup_rule import Setup, SetupRule
-from hf_sentinel.rules.split_rule import Review, SplitRule
+from hf_sentinel.rules.split_rule import HELD_OUT, Review, SplitRule

@@ -11,6 +11,9 @@ from hf_sentinel.data.ragged import NO_ROWS
 from hf_sentinel.report.fixes import Fix
 from hf_sentinel.rules.base import Rule
 
+HELD_OUT = ("eval", "val", "dev", "test")
+"""The name of a split that is not meant for training begins with one of these."""
+
 
 class Review(NamedTuple):
     """Holds a warning about a whole split."""

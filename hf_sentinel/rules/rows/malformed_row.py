@@ -15,7 +15,7 @@ import numpy as np
 from hf_sentinel.data.layouts import OTHER_FORMAT
 from hf_sentinel.data.media import NOT_RGB, UNDECODABLE
 from hf_sentinel.report.fixes import DatasetEdit, Words
-from hf_sentinel.rules.kit import CONVERT_IMAGES, Advice, Chunk, Contract, Hit, Remark, RowRule, Seen
+from hf_sentinel.rules.kit import CONVERT_IMAGES, HELD_OUT, Advice, Chunk, Contract, Hit, Remark, RowRule, Seen
 
 _KINDS = {
     OTHER_FORMAT: Advice(
@@ -73,5 +73,6 @@ def _way_to_rows(given: object) -> str | None:
     if not (given and all(isinstance(key, str) for key in given)):
         return None
     if kind.endswith("DatasetDict"):
-        return f'dataset["{"train" if "train" in given else next(iter(given))}"]'
+        names = sorted(given, key=lambda name: (name != "train", "train" not in name, name.startswith(HELD_OUT)))
+        return f'dataset["{names[0]}"]'
     return "datasets.Dataset.from_dict(dict(dataset))"

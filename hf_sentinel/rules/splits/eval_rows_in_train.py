@@ -5,7 +5,7 @@ If you intend that, put "train" in the evaluation split's name.
 Fix: hold those rows out of training, or drop them from the evaluation split.
 """
 
-from hf_sentinel.rules.kit import Census, Contract, Review, SplitRule, Words
+from hf_sentinel.rules.kit import HELD_OUT, Census, Contract, Review, SplitRule, Words
 
 _SMOKE_TEST = 16
 _SPLIT = Words(
@@ -18,7 +18,7 @@ class EvalRowsInTrain(SplitRule):
 
     def review(self, census: Census, train: Census | None, contract: Contract) -> Review | None:
         name = census.split
-        if train is None or "train" in name or not name.startswith(("eval", "val", "dev", "test")):
+        if train is None or "train" in name or not name.startswith(HELD_OUT):
             return None
 
         def trained(row: int) -> int:

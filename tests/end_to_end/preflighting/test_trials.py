@@ -169,8 +169,8 @@ def test_what_is_no_sequence_of_rows_is_named_by_its_type(tmp_path, mistaken):
     run = classified()
     run.dataset = mistaken(run.dataset)
     crashes(run, tmp_path)
-    assert f"a {type(run.dataset).__name__} is indexed by name" in preflight(run.trainer(tmp_path)).gaps[0]
-    with pytest.raises(SentinelError, match=f"a {type(run.dataset).__name__} is indexed by name"):
+    assert f"the {type(run.dataset).__name__} is indexed by name" in preflight(run.trainer(tmp_path)).gaps[0]
+    with pytest.raises(SentinelError, match=f"the {type(run.dataset).__name__} is indexed by name"):
         run.trainer(tmp_path, Sentinel()).train()
 
 

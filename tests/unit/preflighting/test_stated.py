@@ -138,7 +138,14 @@ def test_a_stream_alone_never_passes():
 
 
 @pytest.mark.parametrize(
-    "mistaken", [lambda rows: datasets.DatasetDict(train=rows), datasets.Dataset.to_pandas, datasets.Dataset.to_dict]
+    "mistaken",
+    [
+        lambda rows: datasets.DatasetDict(pretrain=rows.select([]), train=rows),
+        lambda rows: datasets.DatasetDict(test=rows.select([]), other=rows.select([]), train_sft=rows),
+        lambda rows: datasets.DatasetDict(validation=rows.select([]), english=rows),
+        datasets.Dataset.to_pandas,
+        datasets.Dataset.to_dict,
+    ],
 )
 def test_a_table_in_place_of_rows_is_an_error_whose_fix_works(tmp_path, mistaken):
     scope = {"datasets": datasets, "dataset": mistaken(datasets.Dataset.from_list(tiny.class_rows(8)))}
@@ -154,7 +161,7 @@ def test_a_table_in_place_of_rows_is_an_error_whose_fix_works(tmp_path, mistaken
     with pytest.raises(KeyError):
         trainer().train()
     [error] = preflight(trainer()).errors
-    assert f"a {type(scope['dataset']).__name__} is indexed by name" in error.message
+    assert f"the {type(scope['dataset']).__name__} is indexed by name" in error.message
     exec(error.fix, scope)
     assert trainer().train().global_step == 1
 
