@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import nn
 from transformers import Trainer, TrainingArguments
-from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 
 from hf_sentinel.contract.declared import is_own
 from hf_sentinel.hosts import throwaway
@@ -136,7 +136,8 @@ def complete_trainer(trainer: Trainer, model: nn.Module, attributes: Mapping[str
     vars(trainer).update(attributes)
     vars(trainer).update(dict.fromkeys([*lost, "optimizer", "lr_scheduler", "compute_metrics", "deepspeed"]))
     trainer.model, trainer.model_wrapped = model, attributes.get("model_wrapped", model)
-    trainer.callback_handler = handler = CallbackHandler([], model, None, None, None)
+    trainer.callback_handler = handler = CallbackHandler([DefaultFlowCallback], model, None, None, None)
+    handler.callbacks = []  # It was there only because the constructor warns without it.
     if live := _live_trainer(capsule):
         # One that stands in for a method would run the live trainer, with its real weights.
         taken = [name for name in lost if not callable(getattr(type(live), name, None))]

@@ -1,11 +1,13 @@
 """What a release stored opens whole in every later release. Never change a fixture; add a new one."""
 
 import json
+import logging
 import os
 import runpy
 import shutil
 import sys
 from importlib.metadata import version
+from logging.handlers import BufferingHandler
 
 import pytest
 
@@ -102,8 +104,10 @@ def test_a_crash_of_format_2_is_replayed_from_its_capsule_to_its_row(crashed):
 
 def test_a_stored_reproducer_still_fails_the_same_way(crashed):
     def reproduce():
+        logging.getLogger("transformers.trainer_callback").addHandler(warned := BufferingHandler(10))
         with pytest.raises(RuntimeError, match="the custom kernel gave up"):
             runpy.run_path(str(crashed / "reproducer/reproduce.py"))
+        assert not warned.buffer
 
     assert in_child(reproduce) == 0
 
