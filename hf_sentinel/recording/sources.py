@@ -10,7 +10,7 @@ import numpy as np
 from hf_sentinel.data.numbering import is_mapped
 from hf_sentinel.recording import formats, trust
 from hf_sentinel.recording.record import Record
-from hf_sentinel.report.fixes import RESIZE, Resize
+from hf_sentinel.report.fixes import RESIZE, DatasetKind, Resize
 from hf_sentinel.rows.files import DataFile
 from hf_sentinel.rows.origin import Loan, Origin
 from hf_sentinel.rows.row_map import RowMap
@@ -37,6 +37,7 @@ class _DatasetSource(msgspec.Struct):
     given: bytes | None
     """This is a signed pickle of the dataset, which holds only the paths of its Arrow files."""
     own_loader: bool = False
+    kind: DatasetKind = "editable"
 
 
 def encoded(row_maps: Mapping[str, RowMap]) -> bytes:
@@ -53,7 +54,8 @@ def _stored(row_map: RowMap) -> _DatasetSource:
     given = trust.signed(pickle.dumps(row_map.given)) if is_mapped(row_map.given) else None
     origin = None if row_map.origin is None else _stored_origin(row_map.origin)
     fixes, files = {str(RESIZE): str(row_map.resize)}, list[DataFile | str](row_map.files or ())
-    return _DatasetSource(origin, row_map.lost, dict(row_map.columns), fixes, files, given, row_map.own_loader)
+    columns = dict(row_map.columns)
+    return _DatasetSource(origin, row_map.lost, columns, fixes, files, given, row_map.own_loader, row_map.kind)
 
 
 def _stored_origin(origin: Origin) -> _DatasetOrigin:
@@ -73,6 +75,7 @@ def row_maps_of(record: Record) -> dict[str, RowMap]:
                 lost=one.lost,
                 columns=one.columns,
                 own_loader=one.own_loader,
+                kind=one.kind,
                 resize=next(map(Resize, one.fixes.values()), RESIZE),
                 files=[DataFile(file) if isinstance(file, str) else file for file in one.files],
             )

@@ -13,6 +13,9 @@ from hf_sentinel.frameworks.base import Terms
 from hf_sentinel.messages import shell_line
 from hf_sentinel.report.data import MAX_LISTED_ROWS, Rows
 
+DatasetKind = Literal["editable", "indexed", "stream"]
+"""Only an editable dataset has the methods of the `datasets` library. A list or a torch `Dataset` is indexed."""
+_SUBSET = "from torch.utils.data import Subset; dataset = Subset(dataset, [i for i in range(len(dataset)) if {}])"
 _MOST_IN_A_WARNING = 50
 """A run goes on after a warning, and its log should not fill with row numbers."""
 _CALLS = {"TrainingArguments": "TrainingArguments({})", "DataLoader": "DataLoader(..., {})"}
@@ -174,6 +177,17 @@ class DatasetFix(Fix):
     def code(self) -> str:
         return f"{self.preamble}dataset = {self.new_dataset()}"
 
+    def as_subset(self) -> str | None:
+        """Return the code for an indexed dataset, if the fix only drops rows."""
+        return None
+
+    def for_kind(self, kind: DatasetKind) -> Fix:
+        if kind == "editable":
+            return self
+        if kind == "indexed" and (code := self.as_subset()):
+            return Code(code, note=self.note)
+        return Words(f"do this in the code that makes your rows; on a datasets.Dataset it would be\n{self}")
+
     def without_a_key(self, terms: Terms) -> str:
         return "# mend these rows in your data files, or remove them"
 
@@ -198,6 +212,9 @@ class KeepRows(DatasetFix):
 
     def new_dataset(self) -> str:
         return f"dataset.filter(lambda row: {self.condition})"
+
+    def as_subset(self) -> str:
+        return f"{self.preamble}keep = lambda row: {self.condition}\n{_SUBSET.format('keep(dataset[i])')}"
 
 
 @dataclass(frozen=True)
@@ -232,7 +249,12 @@ class DropRows(DatasetFix):
     """This names the rule if the rows have only a warning, and so are not among the report's bad rows."""
 
     def code(self) -> str:
-        drop = "dataset = dataset.filter(lambda _, i: i not in {}, with_indices=True)"
+        return self._with_rows("dataset = dataset.filter(lambda _, i: i not in {}, with_indices=True)")
+
+    def as_subset(self) -> str:
+        return self._with_rows(_SUBSET.format("i not in {}"))
+
+    def _with_rows(self, drop: str) -> str:
         if len(self.rows) <= (_MOST_IN_A_WARNING if self.warned_by else MAX_LISTED_ROWS):
             return drop.format(list(map(int, self.rows)))
         found = f"set(report.bad_rows({quoted(self.split)}, source=True))"
@@ -269,9 +291,11 @@ class DropLines(Fix):
 RESIZE = Resize("model.resize_token_embeddings(len(tokenizer))")
 
 
-def worded(fix: Fix | str) -> str:
-    """Return a fix in the terms of whatever has started the run."""
-    return fix.in_terms(terms) if isinstance(fix, Fix) and (terms := current_terms()) else str(fix)
+def worded(fix: Fix | str, kind: DatasetKind = "editable") -> str:
+    """Return a fix in the terms of whatever has started the run, or else for a script with this kind of dataset."""
+    if not isinstance(fix, Fix):
+        return str(fix)
+    return fix.in_terms(terms) if (terms := current_terms()) else str(fix.with_edits(lambda edit: edit.for_kind(kind)))
 
 
 def resume_from(checkpoint: object, note: str = "") -> Fix:

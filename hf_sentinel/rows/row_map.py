@@ -8,10 +8,10 @@ import numpy as np
 
 from hf_sentinel import process
 from hf_sentinel.data.numbering import view_indices
-from hf_sentinel.data.objects import whole_row
+from hf_sentinel.data.objects import is_stream, whole_row
 from hf_sentinel.messages import listed
 from hf_sentinel.report.data import Rows
-from hf_sentinel.report.fixes import RESIZE, Fix, worded
+from hf_sentinel.report.fixes import RESIZE, DatasetKind, Fix, worded
 from hf_sentinel.rows.files import DataFile, data_files, distinct, named_by_the_script
 from hf_sentinel.rows.lines import LineFinder, Sought, sample_of
 from hf_sentinel.rows.origin import Origin
@@ -39,6 +39,12 @@ class RowMap:
     """This fix resizes the embeddings of the trainer's model."""
     files: Sequence[DataFile] | None = None
     """The dataset may have been loaded from these files. They are None until they have been looked for."""
+    kind: DatasetKind = "editable"
+    """The kind follows from `given`, and is stored for a diagnosis that lacks the dataset."""
+
+    def __post_init__(self) -> None:
+        if self.given is not None and not all(hasattr(type(self.given), name) for name in ("filter", "map")):
+            object.__setattr__(self, "kind", "stream" if is_stream(self.given) else "indexed")
 
     def behind_own_loader(self) -> "RowMap":
         return replace(self, lost="the loader reads a dataset of its own", own_loader=True)
@@ -59,8 +65,8 @@ class RowMap:
         return np.asarray(source_rows) if self.origin is None else self.origin.holding(source_rows)
 
     def worded(self, fix: Fix | str) -> str:
-        """Return a fix as it is written for this trainer."""
-        return worded(self.resize if fix == RESIZE else fix)
+        """Return a fix as it is written for this trainer and dataset."""
+        return worded(self.resize if fix == RESIZE else fix, self.kind)
 
     def with_files(self) -> "RowMap":
         """Return this map with `files` looked for, which only the process that loaded the dataset can do."""

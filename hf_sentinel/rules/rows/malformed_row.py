@@ -14,7 +14,7 @@ import numpy as np
 
 from hf_sentinel.data.layouts import OTHER_FORMAT
 from hf_sentinel.data.media import NOT_RGB, UNDECODABLE
-from hf_sentinel.report.fixes import DatasetEdit, Words
+from hf_sentinel.report.fixes import Code, Words
 from hf_sentinel.rules.kit import CONVERT_IMAGES, HELD_OUT, Advice, Chunk, Contract, Hit, Remark, RowRule, Seen
 
 _KINDS = {
@@ -60,19 +60,19 @@ class MalformedRow(RowRule):
     def for_a_table(self, split: str, dataset: object, why: str) -> Advice | None:
         """Word the finding for a dataset of which no row can be read, if that is because it is indexed by name."""
         way = _way_to_rows(dataset)
-        return Advice(f'no row of "{split}" can be read: {why}', DatasetEdit(way)) if way else None
+        return Advice(f'no row of "{split}" can be read: {why}', Code(way)) if way else None
 
 
 def _way_to_rows(given: object) -> str | None:
     """Return Python that makes rows of the container, or None for a class of the user's, which may only fail ahead."""
     kind, library = type(given).__name__, type(given).__module__.partition(".")[0]
     if (library, kind) == ("pandas", "DataFrame"):
-        return "datasets.Dataset.from_pandas(dataset, preserve_index=False)"
+        return "import datasets; dataset = datasets.Dataset.from_pandas(dataset, preserve_index=False)"
     if library not in ("builtins", "datasets", "transformers") or not isinstance(given, dict | UserDict):
         return None
     if not (given and all(isinstance(key, str) for key in given)):
         return None
     if kind.endswith("DatasetDict"):
         names = sorted(given, key=lambda name: (name != "train", "train" not in name, name.startswith(HELD_OUT)))
-        return f'dataset["{names[0]}"]'
-    return "datasets.Dataset.from_dict(dict(dataset))"
+        return f'dataset = dataset["{names[0]}"]'
+    return "import datasets; dataset = datasets.Dataset.from_dict(dict(dataset))"

@@ -59,7 +59,8 @@ class OddRowOut(RowRule):
             note = "or tokenize with split_special_tokens=True"
             return Advice(problem, MapColumns(kept, columns=seen.siblings, note=note))
         if seen.column == "input_ids":
-            usual = f"import statistics; usual = statistics.mode(map(len, dataset[{quoted(seen.stored)}])); "
+            counts = f"len(dataset[i][{quoted(seen.stored)}]) for i in range(len(dataset))"
+            usual = f"import statistics; usual = statistics.mode({counts}); "
             note = "or give each row as many choices, with empty ones to fill up"
             condition = f"len({cell(seen.stored)}) == usual"
             return Advice(problem, KeepRows(condition, columns=[seen.stored], preamble=usual, note=note))

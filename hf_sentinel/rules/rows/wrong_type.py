@@ -61,5 +61,7 @@ class WrongType(RowRule):
             )
             return Advice(f"text in {name}, where the model needs numbers", fix)
         feature = 'datasets.Sequence(datasets.Value("int64"))' if seen.depth else 'datasets.Value("int64")'
-        fix = DatasetEdit(f"dataset.cast_column({name}, {feature})", columns=[seen.stored])
+        fix = DatasetEdit(
+            f"dataset.cast_column({name}, {feature})", columns=[seen.stored], preamble="import datasets; "
+        )
         return Advice(f"floats in {name}, where the model needs integers", fix)

@@ -53,7 +53,7 @@ def test_a_rules_fix_ends_its_finding_and_the_run_finishes(tmp_path, rule):
     model = build()
     scope = {"dataset": datasets.Dataset.from_list([good] * 3 + [bad]), "model": model}
     (finding,) = findings()
-    exec(finding.fix, scope := scope | {"datasets": datasets})
+    exec(finding.fix, scope)
     assert len(scope["dataset"]) >= 3
     assert findings() == []
     settings = {"collator": hf.default_data_collator, "per_device_train_batch_size": 1}

@@ -7,11 +7,12 @@ import datasets
 import msgspec
 import numpy as np
 import pytest
+import torch
 
 from hf_sentinel.checking.observation import Observation
 from hf_sentinel.checking.reporter import report_of
-from hf_sentinel.recording.sources import row_maps_of
-from hf_sentinel.report.fixes import RESIZE, KeepRows, Steps, Words
+from hf_sentinel.recording.sources import encoded, row_maps_of
+from hf_sentinel.report.fixes import RESIZE, DropRows, KeepRows, MapColumn, Steps, Words
 from hf_sentinel.rows.origin import Origin
 from hf_sentinel.rows.row_map import RowMap
 
@@ -41,3 +42,32 @@ def test_a_record_that_stored_its_trainers_fix_by_sentence_still_gives_it(tmp_pa
     (path := tmp_path / "sources.bin").write_bytes(msgspec.msgpack.encode({"train": stored}))
     row_map = row_maps_of(SimpleNamespace(shared=lambda _: path))["train"]
     assert reported(row_map, rows=[1], fix=RESIZE).findings[0].fix == "model[0].resize()"
+
+
+class Encodings(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return {"labels": torch.tensor([0, 1, 2, 1][index % 4])}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield {"labels": 2}
+
+
+@pytest.mark.parametrize("fix", [Steps([Words("or else"), KeepRows('row["labels"] < 2')]), DropRows([2], "train")])
+@pytest.mark.parametrize("dataset", [Encodings(), [{"labels": label} for label in (0, 1, 2, 1)]])
+def test_rows_are_dropped_from_a_dataset_that_has_no_filter_also_by_its_record(tmp_path, fix, dataset):
+    (path := tmp_path / "sources.bin").write_bytes(encoded({"train": (live := RowMap(given=dataset, files=()))}))
+    for row_map in (live, row_maps_of(SimpleNamespace(shared=lambda _: path))["train"]):
+        exec(reported(row_map, rows=[2], fix=fix).findings[0].fix, names := {"dataset": dataset})
+        assert [int(row["labels"]) for row in names["dataset"]] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("dataset", "fix"), [(Encodings(), MapColumn("labels", "0")), (Stream(), ON_LABELS)])
+def test_an_edit_that_the_dataset_has_no_method_for_is_a_comment(dataset, fix):
+    printed = reported(RowMap(given=dataset, files=()), rows=[0], fix=fix).findings[0].fix
+    exec(printed, names := {"dataset": dataset})
+    assert names["dataset"] is dataset and str(fix) in printed

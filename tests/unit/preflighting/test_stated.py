@@ -148,7 +148,7 @@ def test_a_stream_alone_never_passes():
     ],
 )
 def test_a_table_in_place_of_rows_is_an_error_whose_fix_works(tmp_path, mistaken):
-    scope = {"datasets": datasets, "dataset": mistaken(datasets.Dataset.from_list(tiny.class_rows(8)))}
+    scope = {"dataset": mistaken(datasets.Dataset.from_list(tiny.class_rows(8)))}
 
     def trainer():
         return hf.Trainer(

@@ -187,7 +187,7 @@ def test_what_corrupts_training_without_an_exception_is_an_error(model, rule, go
 )
 @pytest.mark.sampled(one_in=2)
 def test_the_usual_story_is_told_and_its_fix_runs_when_pasted(model, rows, story, kept):
-    scope = {"dataset": datasets.Dataset.from_list(rows), "datasets": datasets}
+    scope = {"dataset": datasets.Dataset.from_list(rows)}
     (finding,) = preflight(scope["dataset"], model=model()).errors
     assert story in finding.message
     exec(finding.fix, scope)
