@@ -20,6 +20,7 @@ from hf_sentinel.messages import one_line
 from hf_sentinel.replay.blame import Incident, blame_each
 from hf_sentinel.replay.trial import Result, Runner, Trial
 from hf_sentinel.report import Example
+from hf_sentinel.report.fixes import DatasetFix, DropRows, Fix
 from hf_sentinel.rules import rule_named, select
 from hf_sentinel.rules.base import Advice
 from hf_sentinel.rules.chunk import Chunk
@@ -97,8 +98,19 @@ def trace(
     contents: dict[int | str, RowFields] = {
         n: portable(row) for n, row in zip(numbers, rows) if isinstance(row, Mapping)
     }
-    seen = [replace(one, contents=contents) for one in seen]
+    made = set(chunk.columns).difference(*(row.keys() for row in rows if hasattr(row, "keys")))
+    seen = [replace(one, contents=contents, fix=_runnable(one, made)) for one in seen]
     return Traced(seen or _made_by_the_collator(guard, chunk, errors, rows, split), sorted(guilty))
+
+
+def _runnable(seen: Observation, made: set[str]) -> Fix | None:
+    """Return the fix, with rows dropped by number where it would read a column that the collator has made."""
+
+    def on_stored_columns(edit: DatasetFix) -> Fix:
+        is_broken = len(seen.rows) and edit.uses_any(made)
+        return DropRows(seen.rows, seen.split, as_settings=edit.as_settings) if is_broken else edit
+
+    return seen.fix and seen.fix.with_edits(on_stored_columns)
 
 
 def _misshapen(guard: Guard, stored: Chunk, rows: Sequence[Any], collate: Collate) -> list[Found]:
