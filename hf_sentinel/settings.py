@@ -11,14 +11,17 @@ T = TypeVar("T")
 
 
 def option(name: str, given: T | None, default: T, parse: Callable[[str], T]) -> T:
-    if given is not None:
+    """Return the option's value. A switch that is given as text is parsed, since Python takes "False" for true."""
+    if isinstance(given, str) and isinstance(default, bool):
+        source, text = name, str(given)
+    elif given is None:
+        text = os.environ.get(source := f"HF_SENTINEL_{name.upper()}", "").strip()
+    else:
         return given
-    variable = f"HF_SENTINEL_{name.upper()}"
-    text = os.environ.get(variable, "").strip()
     try:
         return parse(text) if text else default
     except ValueError as error:
-        raise InputError(f"{variable}={text!r} cannot be read: {error}") from None
+        raise InputError(f"{source}={text!r} cannot be read: {error}") from None
 
 
 def switch(text: str) -> bool:
@@ -35,9 +38,8 @@ def names(given: str | Iterable[str]) -> tuple[str, ...]:
 
 def excerpts(given: bool | None) -> bool:
     """Tell whether a report may quote data. Whoever keeps data out of the record does not want it in a report."""
-    if given is not None:
-        return given
-    return option("excerpts", None, True, switch) and option("record", None, "batches", str) != "ids"
+    is_wanted = option("excerpts", given, True, switch)
+    return is_wanted and (given is not None or option("record", None, "batches", str) != "ids")
 
 
 @contextmanager

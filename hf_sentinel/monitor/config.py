@@ -82,6 +82,8 @@ class Config:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and value >= least):
                 raise InputError(f"{name} must be a number of at least {least}, not {value!r}")
+        if 0 < (self.max_skipped or 0) < 1:
+            raise InputError(f"max_skipped is a number of rows and not a share, so it cannot be {self.max_skipped}")
         if self.on_spike == "skip" and (blind := {Spike().name, NonFiniteGradient().name} & set(self.ignore)):
             raise InputError(f'on_spike="skip" needs the check {min(blind)}. Take it out of ignore.')
         self.options()  # Refuses a mistyped rule now, not when training starts.

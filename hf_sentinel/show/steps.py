@@ -46,7 +46,8 @@ class RecordedStep:
             if step in steps and step <= stretch.last_step:
                 return cls(stretch, step)
             known |= {one for one in steps if one <= stretch.last_step}
-        held = f"It holds steps {min(known):,} to {max(known):,}." if known else "The run began no step."
+        earlier = f"{attempt.name} began no step. For an earlier run, name its folder in {attempt.parent}."
+        held = f"It holds steps {min(known):,} to {max(known):,}." if known else earlier
         raise InputError(f"step {step:,} is not in the record. {held}")
 
     @cached_property
