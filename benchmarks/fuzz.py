@@ -68,8 +68,8 @@ def clues(scratch: Path) -> Target:
 
 
 def report(scratch: Path) -> Target:
+    from hf_sentinel import report as parts
     from hf_sentinel.messages import InputError
-    from hf_sentinel.report import data as parts
 
     example = parts.Example(row=1, excerpt="a bad word", ids={"id": "7"}, mark=(2, 5))
     seed = parts.Report(
