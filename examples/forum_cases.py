@@ -2,7 +2,15 @@
 
     python forum_cases.py CASE && hf-sentinel diagnose out/CASE
 
-CASE is whisper, two-gpus, random-segfault, silent-exit or first-step. docs/guides/crash.md has the answers.
+CASE             what happens, and the answer
+whisper          It dies at a step that moves with the size of the dataset. The verdict is bad-sample: a transcript
+                 has over 448 tokens, and the shuffle decides when it comes up.
+two-gpus         "Index out of bounds" on two GPUs. The verdict is bad-sample, with the row and the id. On clean data
+                 no row is blamed, and `doctor` tests the copies between the GPUs.
+random-segfault  Flan-T5 segfaults thousands of steps in. The verdict is not-reproduced, with checks of the machine.
+silent-exit      The run ends without a word in its first backward pass. The report has the step and the phase, and
+                 no row. `run --repeat N` measures how often it happens.
+first-step       It segfaults at once, with any data. The verdict is bad-setup, with a check of the libraries.
 """
 
 import ctypes
