@@ -78,6 +78,7 @@ def _untokenized(plan: ScanPlan, name: str) -> Observation | None:
     carry_more = any(not isinstance(batch, Mapping) or batch.keys() - {"labels", "label"} for batch in batches)
     if (
         carry_more
+        or plan.looks[name].timed_out
         or has_inputs(plan.roles(name))
         or not (plan.live and "input_ids" in plan.live.arguments and feed.adapter)
     ):

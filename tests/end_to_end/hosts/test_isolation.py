@@ -13,6 +13,7 @@ import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -424,6 +425,14 @@ def test_code_that_cannot_run_ahead_is_said_to_be_unchecked_and_left_to_the_guar
     ).diagnosis
     assert (diagnosis.rows, diagnosis.step) == ([21], 6)
     assert '"train" is unchecked and left to the guard' in caplog.text
+
+
+def test_code_that_has_hung_ahead_is_waited_for_only_once(tmp_path):
+    rows, parent = tiny.class_rows(), os.getpid()
+    dataset = Rows(lambda index: rows[index] if os.getpid() == parent else time.sleep(60))
+    with mock.patch.object(throwaway.OutOfTime, "after", wraps=throwaway.OutOfTime.after) as timed_out:
+        tiny.trainer(tmp_path, tiny.bert(), dataset, Sentinel(scan_seconds=0), collator=PAD, max_steps=1).train()
+    assert timed_out.call_count == 1
 
 
 def test_a_row_that_kills_its_reader_ends_only_the_throwaway(tmp_path):
