@@ -1,6 +1,9 @@
 """Probes for one culprit among n rows, and the time of a whole diagnosis beside importing the model class.
 
 python -m benchmarks.bisection
+
+One culprit among n rows takes at most 2 log2(n) + 7 replays. Each other batch in flight costs one more, a crash by
+signal twelve, and finding a position that no rule explains up to 60.
 """
 
 import contextlib

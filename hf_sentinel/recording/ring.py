@@ -1,5 +1,7 @@
 """Writes and reads a bounded file of checksummed frames that survives its writer being killed at any moment.
 
+A frame is a header and a MessagePack list of the entries in `formats.py`. Bytes between frames mean nothing.
+
 Plain writes only: a mapped file would kill a healthy run with SIGBUS on a full disk.
 """
 

@@ -1,4 +1,8 @@
-"""Stores where a rank is now. That changes several times a step, so it is one short write to one place."""
+"""Stores where a rank is now. That changes several times a step, so it is one short write to one place.
+
+The header is followed by the details in MessagePack: the split, and the rows that are being fetched. No details mean
+the training split. The phase `optimizer` includes the callbacks' `on_step_end`.
+"""
 
 import struct
 from contextlib import suppress
