@@ -77,7 +77,7 @@ def report_on_interruption(records: list[Record], stored: Report | None = None) 
 def _only_obeyed(record: Record) -> bool:
     """Tell whether a rank has done no more than end on the signal, or lose the ranks that did."""
     if record.ending and not record.ending.failure:
-        return record.ending.state == "finished" or (record.ending.state == "interrupted" and bool(record.told_to_end))
+        return record.has_finished or (record.ending.state == "interrupted" and bool(record.told_to_end))
     return record.alive or not (failure := failure_of(record)) or failure.from_outside
 
 
